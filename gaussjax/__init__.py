@@ -1,0 +1,27 @@
+"""Differentiable Gaussians for JAX."""
+
+from gaussjax import linalg
+from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
+from gaussjax.gaussians.gaussian import Gaussian, Update
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.low_rank import LowRank
+from gaussjax.structures.structure import Structure
+from gaussjax.systems.linear import LinearGaussian
+
+__all__ = [
+    "Cholesky",
+    "Dense",
+    "Diagonal",
+    "Gaussian",
+    "Inverse",
+    "LinearGaussian",
+    "LowRank",
+    "MomentGaussian",
+    "NaturalGaussian",
+    "Structure",
+    "Update",
+    "linalg",
+]

@@ -1,0 +1,1 @@
+"""The two forms of a Gaussian, their divergences, and Bayes' rule on their parameters."""

@@ -1,0 +1,134 @@
+"""KL(N(a, P), N(b, Q)) = (tr(Q^-1 P) - d - log det(Q^-1 P) + (a - b)^T Q^-1 (a - b)) / 2.
+
+As written, the first three terms cancel when P is near Q. Each formula here subtracts the
+parameters first, so that a small divergence keeps its relative accuracy.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gaussjax.linalg.arrays import (
+    Matrix,
+    Scalar,
+    Square,
+    Vector,
+    diagonal,
+    eye_like,
+    inner,
+    padded,
+    total,
+)
+from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.triangular import solve_lower
+from gaussjax.structures.conversion import as_diagonal
+from gaussjax.structures.factor import Expansion, Factor, TriangularFactor
+from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.structure import Structure
+
+_SERIES_RADIUS = 1 / 8
+
+
+def kl_divergence(offset: Vector, p: Structure, q: Structure) -> Scalar:
+    """The divergence between Gaussians with covariances P and Q whose means differ by `offset`."""
+    factor = q.factor_out()
+    if isinstance(p, Inverse) and isinstance(q, Inverse):
+        mismatch = _mismatch(q.inner, p.inner, p.inner.factor_out())
+    else:
+        mismatch = _mismatch(p, q, factor)
+    return (mismatch + factor.inverse_quadratic(offset)) / 2
+
+
+def trace_of_solve(q_factor: Factor, p: Structure) -> Scalar:
+    """tr(Q^-1 P), for a P that may be singular."""
+
+    def whitened_square(columns: Matrix) -> Scalar:
+        whitened = q_factor.solve(columns)
+        return inner(whitened, whitened)
+
+    if (parts := p.expansion()) is None:
+        return whitened_square(p.root())
+    low_rank = whitened_square(parts.plus) - whitened_square(parts.minus)
+    return total(q_factor.inverse_diagonal() * parts.diag) + low_rank
+
+
+def _mismatch(p: Structure, q: Structure, q_factor: Factor) -> Scalar:
+    """tr(Q^-1 P) - d - log det(Q^-1 P)."""
+    p_factor = p.factor_out()
+    p_diagonal, q_diagonal = as_diagonal(p), as_diagonal(q)
+    if p_diagonal and q_diagonal:
+        return total(_excess(p_factor.pivots(), q_factor.pivots()))
+    if (p_parts := p.expansion()) and (q_parts := q.expansion()):
+        return _expanded_mismatch(p_parts, q_parts, p_factor, q_factor)
+    if isinstance(p_factor, TriangularFactor) and q_diagonal:
+        stddev = jnp.sqrt(q_factor.pivots())
+        off_diagonal = jnp.tril(p_factor.lower, -1) / stddev[..., None]
+        return inner(off_diagonal, off_diagonal) + total(
+            _excess(p_factor.pivots(), q_factor.pivots())
+        )
+    if isinstance(q_factor, TriangularFactor) and p_diagonal:
+        return _triangular_mismatch(p_diagonal.root(), q_factor.lower)
+    if isinstance(p_factor, TriangularFactor) and isinstance(q_factor, TriangularFactor):
+        return _triangular_mismatch(p_factor.lower, q_factor.lower)
+    relative = lower_root(q_factor.solve(p_factor.apply(jnp.eye(p.dim, dtype=p.dtype))))
+    return _sum_of_squares(relative - eye_like(relative), diagonal(relative), jnp.ones((), p.dtype))
+
+
+def _triangular_mismatch(p: Square, q: Square) -> Scalar:
+    signs = jnp.where((diagonal(p) < 0) == (diagonal(q) < 0), 1, -1).astype(p.dtype)
+    error = solve_lower(q, jnp.tril(p * signs[..., None, :] - q))
+    return _sum_of_squares(error, jnp.abs(diagonal(p)), jnp.abs(diagonal(q)))
+
+
+def _sum_of_squares(error: Square, p_diagonal: Vector, q_diagonal: Vector) -> Scalar:
+    """The mismatch from E = Lq^-1 (Lp - Lq), as a sum of non-negative terms."""
+    return inner(error, error) + 2 * total(_excess(p_diagonal, q_diagonal))
+
+
+def _expanded_mismatch(p: Expansion, q: Expansion, p_factor: Factor, q_factor: Factor) -> Scalar:
+    """tr(Q^-1 (P - Q)) - log det(Q^-1 P), in O(d r^2)."""
+
+    def trace_of_difference(a: Matrix, b: Matrix) -> Scalar | float:
+        width = max(a.shape[-1], b.shape[-1])
+        a, b = (padded(each, after=width - each.shape[-1]) for each in (a, b))
+        return inner(q_factor.inverse_multiply(a - b), a + b) if width else 0
+
+    by_coordinate = q_factor.inverse_diagonal() * (p.diag - q.diag)
+    by_coordinate = by_coordinate - _log_ratio(p_factor.pivots(), q_factor.pivots())
+    low_rank = trace_of_difference(p.plus, q.plus) - trace_of_difference(p.minus, q.minus)
+    return _at_least_zero(total(by_coordinate) + low_rank)
+
+
+@jax.custom_jvp
+def _excess(p: Array, q: Array) -> Array:
+    """p / q - 1 - log(p / q), which is never negative."""
+    ratio, change = p / q, (p - q) / q
+    series = 0
+    for power in range(8 if p.dtype == jnp.float32 else 18, 1, -1):
+        series = 1 / power - change * series
+    return jnp.where(
+        jnp.abs(change) < _SERIES_RADIUS, change * change * series, (ratio - 1) - jnp.log(ratio)
+    )
+
+
+@_excess.defjvp
+def _excess_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (p, q), (dp, dq) = primals, tangents
+    change = (p - q) / q
+    return _excess(p, q), change / p * dp - change / q * dq
+
+
+def _log_ratio(p: Array, q: Array) -> Array:
+    """log(p / q), accurate relative to itself when p is near q."""
+    smaller = jnp.where(p < q, p, q)
+    signs = jnp.where(p < q, -1, 1).astype(p.dtype)
+    return signs * jnp.log1p(signs * (p - q) / smaller)
+
+
+@jax.custom_jvp
+def _at_least_zero(x: Array) -> Array:
+    """Removes negative rounding, and leaves the gradient that leads to the minimum."""
+    return jnp.maximum(x, 0)
+
+
+_at_least_zero.defjvps(lambda tangent, result, x: tangent)

@@ -1,0 +1,71 @@
+"""Products of Gaussian functions, on their parameters."""
+
+import jax.numpy as jnp
+
+from gaussjax.gaussians.bayes import Evidence, observe
+from gaussjax.gaussians.density import centred_log_prob
+from gaussjax.linalg.arrays import (
+    Scalar,
+    Vector,
+    beside,
+    eye_like,
+    matmul,
+    matvec,
+    nan_unless,
+    squared_norm,
+    symmetric_part,
+    total,
+)
+from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.triangular import cholesky
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.conversion import as_diagonal, square_root
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.factor import TriangularFactor
+from gaussjax.structures.structure import Structure
+
+# The mean and covariance of a normalised product, and the log of its integral.
+Product = tuple[Vector, Structure, Scalar]
+
+
+def entrywise(matrix: Structure) -> Dense | Diagonal:
+    """The matrix as a structure that is linear in its leaf, and so may be indefinite."""
+    return as_diagonal(matrix) or Dense.unchecked(matrix.to_dense())
+
+
+def add_precisions(first: Structure, second: Structure) -> Structure:
+    """The sum of two matrices that may be indefinite."""
+    if (one := as_diagonal(first)) and (other := as_diagonal(second)):
+        return one.plus_diagonal(other.diag)
+    return Dense.unchecked(first.to_dense() + second.to_dense())
+
+
+def fuse(p: Structure, mean: Vector, q: Structure) -> Product:
+    """N(x; 0, P) N(x; mean, Q)."""
+    if (one := as_diagonal(p)) and (other := as_diagonal(q)):
+        both = Diagonal.unchecked(one.diag + other.diag)
+        gain = one.diag / both.diag
+        log_integral = centred_log_prob(mean, both.factor_out(), p.dim)
+        return gain * mean, Diagonal.unchecked(gain * other.diag), log_integral
+    return observe(p, Evidence(jnp.eye(p.dim, dtype=p.dtype), q, mean))
+
+
+def tilt(p: Structure, shift: Vector, precision: Structure) -> Product:
+    """N(x; 0, P) exp(h.x - x^T K x / 2), for singular P and indefinite K too."""
+    if (one := as_diagonal(p)) and (other := as_diagonal(precision)):
+        growth = 1 + one.diag * other.diag
+        variance = nan_unless(growth > 0, one.diag / growth)
+        mean = variance * shift
+        return mean, Diagonal.unchecked(variance), total(mean * shift - jnp.log(growth)) / 2
+    # With x = R z, the precision of z is I + R^T K R.
+    root = square_root(p)
+    if isinstance(precision, Dense | Diagonal):
+        lower = cholesky(eye_like(root) + symmetric_part(matmul(root.mT, precision.multiply(root))))
+    else:
+        lower = lower_root(beside(eye_like(root), precision.root_multiply(root, transpose=True).mT))
+    factor = TriangularFactor(lower)
+    root = factor.solve(root.mT).mT
+    whitened = matvec(root.mT, shift)
+    log_integral = (squared_norm(whitened) - factor.logdet()) / 2
+    return matvec(root, whitened), Cholesky.from_root(root), log_integral

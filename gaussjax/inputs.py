@@ -1,0 +1,223 @@
+"""From input as users hold it to floating arrays of one width, inside one compiled call."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float
+
+from gaussjax.sharding import with_automatic_axes
+
+# A JAX or NumPy array, a nested list, a Python number, or a pandas Series or DataFrame.
+Values = Any
+Shape = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _Widthless(NamedTuple):
+    """A list or an integer array: like a Python number, it takes the width of what it meets."""
+
+    values: Any
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf's value is unknown until run time."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def to_array(name: str, value: Values) -> Array | np.ndarray:
+    """`value` as a JAX or NumPy array of whatever type it holds."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            return value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+        array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+        # pandas' nullable columns arrive as objects.
+        return np.asarray(value, dtype=float) if array.dtype == object else array
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` must be a rectangular array of real numbers, got {type(value).__name__} "
+            f"({error}). Convert it with `np.asarray({name}, dtype=float)`."
+        ) from None
+
+
+def _numbers(name: str, value: Values) -> Any:
+    if value is None or isinstance(value, jax.Array | eqx.Module):
+        return value
+    if type(value) in (int, float):
+        return float(value)
+    array = to_array(name, value)
+    if array.dtype.kind in "USMm":
+        raise ValueError(
+            f"`{name}` must hold real numbers, got {array.dtype}. Convert it to float."
+        )
+    if array.dtype.kind in "iub":
+        return _Widthless(array.astype(float))
+    is_literal = isinstance(value, list | tuple) and all(
+        type(leaf) in (int, float) for leaf in jax.tree.leaves(value)
+    )
+    return _Widthless(array) if is_literal else array
+
+
+def _has_width(leaf: Any) -> bool:
+    if isinstance(leaf, _Widthless) or type(leaf) is float or getattr(leaf, "weak_type", False):
+        return False
+    return not jnp.issubdtype(leaf.dtype, jnp.integer) and leaf.dtype != bool
+
+
+def _promote(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda leaf: isinstance(leaf, _Widthless))
+    widths = {leaf.dtype for leaf in leaves if _has_width(leaf)}
+    if any(width.kind == "c" for width in widths):
+        raise ValueError("Inputs must be real, got a complex array. Pass its `.real` part.")
+    is_wide = not widths or any(width.itemsize > 4 for width in widths)
+    dtype = np.dtype(jax.dtypes.canonicalize_dtype(np.float64) if is_wide else np.float32)
+
+    def convert(leaf: Any) -> Array:
+        if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
+            return leaf
+        # Known values stay known inside `jit`, so that constructors can check them.
+        with jax.ensure_compile_time_eval():
+            return jnp.asarray(leaf.values if isinstance(leaf, _Widthless) else leaf, dtype)
+
+    return structure.unflatten([convert(leaf) for leaf in leaves])
+
+
+def floats(**named: Values) -> list[Any]:
+    """Arrays and modules at their common width, which is float32 or float64."""
+    return _promote([_numbers(name, value) for name, value in named.items()])
+
+
+def _mask(name: str, value: Values) -> Any:
+    if value is None:
+        return None
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if array.dtype == object and all(isinstance(entry, bool | np.bool_) for entry in array.flat):
+        array = array.astype(bool)
+    if array.dtype != bool:
+        raise ValueError(
+            f"`{name}` must be boolean, True where observed; got {array.dtype}. Numbers could be "
+            "indices or weights, so say which: `mask != 0`, or `~np.isnan(x)`."
+        )
+    return array
+
+
+def as_shape(name: str, value: int | Sequence[int]) -> Shape:
+    """An integer or a sequence of them, as a tuple of sizes."""
+    try:
+        shape = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,)))
+        if min(shape, default=0) >= 0:
+            return shape
+    except TypeError:
+        pass
+    raise ValueError(f"`{name}` must be non-negative Python integers, such as (100,); got {value}.")
+
+
+class _Compiled:
+    def __init__(self, function: Callable[..., Any], static: tuple[str, ...]):
+        functools.update_wrapper(self, function)
+        self._names = tuple(inspect.signature(function).parameters)
+        untouched = {*static, "key", "partition"}
+        self._readers = {
+            name: _mask if name == "mask" else as_shape if name.endswith("_shape") else _numbers
+            for name in self._names
+            if name not in untouched or name.endswith("_shape")
+        }
+        numeric = [name for name, reader in self._readers.items() if reader is _numbers]
+
+        def traced(**arguments: Any) -> Any:
+            fixed = {name: arguments.pop(name) for name in static if name in arguments}
+            arguments |= _promote({name: arguments[name] for name in numeric if name in arguments})
+            return with_automatic_axes(functools.partial(function, **fixed), arguments)
+
+        traced.__name__ = function.__name__
+        self._jitted = jax.jit(traced, static_argnames=static)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self._names, args, strict=False), **kwargs)
+        if len(arguments) < len(args) + len(kwargs):
+            inspect.signature(self).bind(*args, **kwargs)  # Raises Python's own TypeError.
+        for name, value in arguments.items():
+            if name in self._readers:
+                arguments[name] = self._readers[name](name, value)
+        return self._jitted(**arguments)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+        # A pytree, as Equinox's bound methods are, at a tenth of their cost to create.
+        return self if instance is None else jax.tree_util.Partial(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def compiled(*static: str) -> Callable[[Function], Function]:
+    """Makes a function or method one `jit` dispatch whose body sees floats of one width.
+
+    Arguments named in `static` are compile-time constants. `mask` must be boolean, names that
+    end in `_shape` become tuples, and `key` and `partition` pass through.
+    """
+    return lambda function: cast(Function, _Compiled(function, static))
+
+
+def broadcast_batches(**shapes: Shape) -> Shape:
+    """The common batch shape of named arguments."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listed = " and ".join(f"`{name}` has {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"Batch shapes must broadcast, but {listed}. Batch axes line up from the right: "
+            "insert axes of size 1, or use `jax.vmap`."
+        ) from None
+
+
+def as_vectors(name: str, x: Any, dim: int, batch_shape: Shape = ()) -> Array:
+    """`x` as vectors of length `dim` whose batch fits `batch_shape`; a scalar fills a vector."""
+    x = jnp.asarray(x)
+    if x.ndim == 0:
+        return jnp.broadcast_to(x, (dim,))
+    if x.shape[-1] != dim:
+        remedy = f"Write a batch of scalars as `{name}[..., None]`" if dim == 1 else None
+        raise ValueError(
+            f"`{name}` must have shape (..., {dim}), got {x.shape}. "
+            f"{remedy or 'Put the coordinates, all of them, on the last axis'}."
+        )
+    broadcast_batches(**{"self": batch_shape, name: x.shape[:-1]})
+    return x
+
+
+def as_mask(mask: Any, x: Float[Array, "... d"], batch_shape: Shape) -> Bool[Array, "... d"]:
+    """`mask` as boolean vectors that fit the data `x` and a batch of models."""
+    batch_shape = broadcast_batches(self=batch_shape, data=x.shape[:-1])
+    return as_vectors("mask", mask, x.shape[-1], batch_shape)
+
+
+def check_matrix(name: str, x: Array, rows: int | None = None, columns: int | None = None) -> None:
+    """Raises unless `x` is a batch of matrices with those of the two sizes that are given."""
+    if x.ndim < 2 or rows not in (None, x.shape[-2]) or columns not in (None, x.shape[-1]):
+        expected = f"(..., {'n' if rows is None else rows}, {'k' if columns is None else columns})"
+        remedy = (
+            f"Write one column as `{name}[:, None]` and one row as `{name}[None, :]`"
+            if x.ndim < 2
+            else "Check its size, and whether it is transposed"
+        )
+        raise ValueError(f"`{name}` must have shape {expected}, got {x.shape}. {remedy}.")
+
+
+def check_square(name: str, x: Array) -> None:
+    """Raises unless `x` is a batch of square matrices."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        remedy = (
+            "For variances use `Diagonal`"
+            if x.ndim < 2
+            else "For data use `MomentGaussian.from_samples`, and for a factor `LowRank`"
+        )
+        raise ValueError(f"`{name}` must be square, (..., d, d), got {x.shape}. {remedy}.")

@@ -1,0 +1,134 @@
+"""Small array operations that broadcast over batch axes and keep full precision."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+Matrix = Float[Array, "... rows columns"]
+Square = Float[Array, "... d d"]
+Vector = Float[Array, "... d"]
+Scalar = Float[Array, "..."]
+Mask = Bool[Array, "... d"]
+
+# XLA's reductions and products cost more than the arithmetic on axes this short.
+_SHORT_AXIS = 8
+
+# GPUs and TPUs round float32 operands unless every product says otherwise.
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+def eps(x: Array) -> float:
+    """The spacing of `x`'s type at 1."""
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def eye_like(x: Matrix) -> Square:
+    """The identity with as many rows as `x`."""
+    return jnp.eye(x.shape[-2], dtype=x.dtype)
+
+
+def total(x: Vector) -> Scalar:
+    """The sum over the last axis."""
+    if 0 < x.shape[-1] <= _SHORT_AXIS:
+        return functools.reduce(operator.add, jnp.unstack(x, axis=-1))
+    return x.sum(-1)
+
+
+def squared_norm(x: Vector) -> Scalar:
+    """The sum of squares over the last axis."""
+    return total(x * x)
+
+
+def matvec(a: Matrix, x: Vector) -> Vector:
+    """A x."""
+    return einsum("...j,...ij->...i", x, a)
+
+
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    """A B."""
+    if a.shape[-1] == 1:
+        return a * b
+    if b.shape[-1] == 1:
+        return matvec(a, b[..., 0])[..., None]
+    return einsum("...ij,...jk->...ik", a, b)
+
+
+def gram(root: Matrix) -> Square:
+    """R R^T."""
+    return matmul(root, root.mT)
+
+
+def outer(x: Vector, y: Vector) -> Matrix:
+    """x y^T."""
+    return x[..., :, None] * y[..., None, :]
+
+
+def inner(a: Matrix, b: Matrix) -> Scalar:
+    """The sum of the products of matching entries."""
+    product = a * b
+    return total(product.reshape(*product.shape[:-2], product.shape[-2] * product.shape[-1]))
+
+
+def diagonal(a: Square) -> Vector:
+    """The main diagonal, by a strided slice, which fuses where a gather does not."""
+    d = a.shape[-1]
+    flat = a.reshape(*a.shape[:-2], d * d)
+    return jax.lax.slice_in_dim(flat, 0, d * d, d + 1, flat.ndim - 1)
+
+
+def diagonal_matrix(x: Vector) -> Square:
+    """diag(x)."""
+    return jnp.where(jnp.eye(x.shape[-1], dtype=bool), x[..., None], 0)
+
+
+def symmetric_part(a: Square) -> Square:
+    """(A + A^T) / 2."""
+    return (a + a.mT) / 2
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with derivative zero at zero, where the rank must not change."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def nan_unless(valid: Bool[Array, "..."], x: Array) -> Array:
+    """`x` where `valid`, and NaN elsewhere, in its derivatives too."""
+    return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
+
+
+def broadcast_matrices(*matrices: Matrix) -> list[Matrix]:
+    """The matrices with their batch axes made equal."""
+    batch = np.broadcast_shapes(*(matrix.shape[:-2] for matrix in matrices))
+    return [jnp.broadcast_to(matrix, batch + matrix.shape[-2:]) for matrix in matrices]
+
+
+def beside(*matrices: Matrix) -> Matrix:
+    """[A, B, ...]."""
+    return jnp.concatenate(broadcast_matrices(*matrices), axis=-1)
+
+
+def stacked(*matrices: Matrix) -> Matrix:
+    """[A; B; ...]."""
+    return jnp.concatenate(broadcast_matrices(*matrices), axis=-2)
+
+
+def joined(*vectors: Vector) -> Vector:
+    """The vectors end to end."""
+    return stacked(*(vector[..., None] for vector in vectors))[..., 0]
+
+
+def padded(a: Matrix, before: int = 0, after: int = 0) -> Matrix:
+    """A with columns of zeros on either side."""
+    return jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(before, after)])
+
+
+def lower_blocks(blocks: Sequence[Sequence[Matrix]]) -> Matrix:
+    """The block matrix with these rows of blocks, the shorter ones padded with zeros."""
+    rows = [beside(*row) for row in blocks]
+    width = max(row.shape[-1] for row in rows)
+    return stacked(*(padded(row, after=width - row.shape[-1]) for row in rows))

@@ -1,0 +1,182 @@
+"""Triangular roots by orthogonal transformations, which never form or subtract covariances."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from gaussjax.inputs import Values, check_matrix, compiled
+from gaussjax.linalg import lanes
+from gaussjax.linalg.arrays import (
+    Mask,
+    Matrix,
+    Square,
+    Vector,
+    beside,
+    diagonal,
+    diagonal_matrix,
+    eps,
+    lower_blocks,
+    matmul,
+    padded,
+    safe_sqrt,
+    squared_norm,
+    symmetric_part,
+)
+from gaussjax.linalg.primitive import Kernel, Target
+from gaussjax.linalg.schedule import in_lanes, in_library, suits_lanes
+from gaussjax.linalg.triangular import cholesky_tangent, solve_lower
+
+
+@compiled()
+def triangularize(root: Values) -> Float[Array, "... d d"]:
+    """The lower triangular L with L L^T = R R^T and a non-negative diagonal.
+
+    `root` is d x m, of any rank. Functions of L L^T get right gradients at any rank. O(d^2 m).
+    """
+    check_matrix("root", root)
+    return lower_root(root)
+
+
+def lower_root(root: Matrix) -> Square:
+    """`triangularize`, for arrays that need no check."""
+    return decompose(root)[0]
+
+
+def decompose(root: Matrix, regular: int = 0) -> tuple[Square, Matrix]:
+    """L, and Q with orthonormal rows, for which R = L Q.
+
+    The first `regular` rows are known to be independent.
+    """
+    if root.size == 0:
+        return matmul(root, root.mT), root
+    lower, basis = _decompose(root, regular=regular)
+    return lower, basis
+
+
+class Conditional(NamedTuple):
+    """The blocks of the triangular root of a joint covariance of (y, x).
+
+    With u = given^-1 (y - E y), x given y has mean E x + cross u and covariance rest rest^T.
+    """
+
+    given: Float[Array, "... k k"]
+    cross: Float[Array, "... d k"]
+    rest: Float[Array, "... d d"]
+
+    @classmethod
+    def split(cls, lower: Square, k: int) -> "Conditional":
+        """Cuts a joint root after its first `k` coordinates."""
+        return cls(lower[..., :k, :k], lower[..., k:, :k], lower[..., k:, k:])
+
+
+def conditional_root(given: Matrix, other: Matrix) -> Conditional:
+    """Triangularises the joint root [given; other], whose `given` rows are independent."""
+    k = given.shape[-2]
+    return Conditional.split(decompose(lower_blocks([[given], [other]]), regular=k)[0], k)
+
+
+@jax.custom_jvp
+def root_of_sum(diag: Vector, root: Matrix) -> Square:
+    """The triangular root of a definite diag(d) + R R^T, differentiable where d is zero."""
+    return lower_root(beside(root, diagonal_matrix(safe_sqrt(diag))))
+
+
+@root_of_sum.defjvp
+def _root_of_sum_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    (diag, root), (ddiag, droot) = primals, tangents
+    lower = root_of_sum(diag, root)
+    change = diagonal_matrix(ddiag) + 2 * symmetric_part(matmul(droot, root.mT))
+    return lower, cholesky_tangent(lower, change)
+
+
+def rotation(root: Matrix) -> Square:
+    """An orthogonal T for which R T is lower triangular with a non-negative diagonal."""
+    return _rotation(root)[0]
+
+
+def live_rows(lower: Square, regular: int = 0) -> Mask:
+    """Rows whose pivot is more than rounding, each judged against its own row.
+
+    Keeping a tangent triangular divides by the pivots, so the other rows are left as they come.
+    """
+    pivots = jnp.abs(diagonal(lower))
+    ratios = lower[..., regular:] / jnp.where(pivots == 0, 1, pivots)[..., None]
+    is_live = (pivots > 0) & (squared_norm(ratios) < eps(lower) ** (-4 / 3))
+    return is_live | (jnp.arange(lower.shape[-1]) < regular)
+
+
+def _regularized(lower: Square, live: Mask) -> Square:
+    return jnp.where(live[..., None], lower, jnp.eye(lower.shape[-1], dtype=lower.dtype))
+
+
+def _spin(lower: Square, change: Matrix, live: Mask) -> Square:
+    """The skew W for which live rows of `change - [L, 0] W` are lower triangular."""
+    upper = jnp.triu(
+        solve_lower(_regularized(lower, live), jnp.where(live[..., None], change, 0)), 1
+    )
+    upper = padded(upper.mT, after=change.shape[-1] - change.shape[-2]).mT
+    return upper - upper.mT
+
+
+def straightened(lower: Square, change: Square) -> Square:
+    """A change to L with the same effect on L L^T, and triangular on live rows."""
+    return change - matmul(lower, _spin(lower, change, live_rows(lower)))
+
+
+def orthogonalize(target: Target, root: Matrix, regular: int = 0) -> list[Array]:
+    """The implementation of `decompose`."""
+    d = root.shape[-2]
+
+    def large(root: Matrix) -> list[Array]:
+        # Householder QR of [0; R^T] is Gram-Schmidt on R: small entries keep their relative
+        # accuracy in any column order, and the reflectors are the basis.
+        packed, _ = jnp.linalg.qr(padded(root, before=d).mT, mode="raw")
+        lower = jnp.tril(packed[..., :d])
+        signs = jnp.sign(diagonal(lower))
+        return [lower * signs[..., None, :], -signs[..., None] * packed[..., d:]]
+
+    small = functools.partial(lanes.gram_schmidt, unroll=not target.cpu)
+    if suits_lanes(target, root, 16, 16) and (target.partitioned or root.shape[-1] <= 256):
+        return list(in_lanes(target, small, root))
+    return list(in_library(target, large, root))
+
+
+def _rotate(target: Target, root: Matrix) -> list[Array]:
+    if target.cpu:
+        (transform,) = in_lanes(target, lambda root: [lanes.householder(root)], root)
+    else:
+        transform = jnp.linalg.qr(root.mT, mode="complete").Q
+    d, width = root.shape[-2:]
+    pivots = (root * transform[..., :d].mT).sum(-1)[..., None, :]
+    return [jnp.where(padded(pivots, after=width - d) < 0, -transform, transform)]
+
+
+def _square_like(root: Matrix, size: int) -> Square:
+    return jnp.broadcast_to(root[..., :1, :1], (*root.shape[:-2], size, size))
+
+
+_decompose = Kernel(
+    "decompose", orthogonalize, lambda root, regular: [_square_like(root, root.shape[-2]), root]
+)
+_rotation = Kernel("rotation", _rotate, lambda root: [_square_like(root, root.shape[-1])])
+
+
+@_decompose.defjvp
+def _decompose_jvp(root: Matrix, tangent: Matrix, regular: int) -> tuple[list[Array], list[Array]]:
+    lower, basis = decompose(root, regular)
+    live = live_rows(lower, regular)
+    change = matmul(tangent, basis.mT)
+    dlower = change - matmul(lower, _spin(lower, change, live))
+    unexplained = jnp.where(live[..., None], tangent - matmul(dlower, basis), 0)
+    return [lower, basis], [dlower, solve_lower(_regularized(lower, live), unexplained)]
+
+
+@_rotation.defjvp
+def _rotation_jvp(root: Matrix, tangent: Matrix) -> tuple[list[Array], list[Array]]:
+    transform = rotation(root)
+    lower = jnp.tril(matmul(root, transform[..., : root.shape[-2]]))
+    spin = _spin(lower, matmul(tangent, transform), live_rows(lower))
+    return [transform], [-matmul(transform, spin)]

@@ -1,0 +1,115 @@
+"""Kernels: JAX primitives that are compiled knowing their whole batch and their platform.
+
+A Python function under `vmap` sees one element, and cannot tell that thousands of small matrices
+want another algorithm than one does. A primitive's lowering can.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+
+class Target(NamedTuple):
+    """Where a kernel will run."""
+
+    cpu: bool
+    partitioned: bool  # The compiler may split the batch over devices, so no loop may index it.
+
+
+class Kernel:
+    """A primitive on batches of matrices, with a list of results.
+
+    Args:
+        implementation: `(target, *matrices, **options)` to the results. The matrices' batch axes
+            are equal in number and broadcast. It is never differentiated.
+        results_like: `(*matrices, **options)` to arrays with the results' types.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        implementation: Callable[..., Sequence[Array]],
+        results_like: Callable[..., Sequence[Array]],
+    ):
+        self.primitive = primitive = Primitive(f"gaussjax_{name}")
+        primitive.multiple_results = True
+
+        @primitive.def_impl
+        def run(*matrices: Array, **options: Any) -> Sequence[Array]:
+            with jax.disable_jit(False):
+                return _jitted(primitive, tuple(options.items()))(*matrices)
+
+        @primitive.def_abstract_eval
+        def result_types(*types: Any, **options: Any) -> Sequence[Any]:
+            # Tracing ordinary operations carries shardings and varying mesh axes along.
+            return jax.make_jaxpr(functools.partial(results_like, **options))(*types).out_avals
+
+        def batch(axis: Any, matrices: Sequence[Array], dims: Sequence[Any], **options: Any) -> Any:
+            if all(dim is None for dim in dims):
+                results = self(*matrices, **options)
+                return results, [None] * len(results)
+            leading = [
+                matrix[None] if dim is None else jnp.moveaxis(matrix, dim, 0)
+                for matrix, dim in zip(matrices, dims, strict=True)
+            ]
+            results = self(*leading, **options)
+            return results, [0] * len(results)
+
+        def lower(context: Any, *values: Any, cpu: bool, **options: Any) -> Any:
+            axes = context.module_context.axis_context
+            if isinstance(axes, mlir.SPMDAxisContext):
+                partitioned = set(axes.manual_axes) != set(axes.mesh.axis_names)
+            else:
+                partitioned = axes.num_devices > 1
+            function = functools.partial(implementation, Target(cpu, partitioned), **options)
+            return mlir.lower_fun(lambda *matrices: list(function(*matrices)))(context, *values)
+
+        batching.fancy_primitive_batchers[primitive] = batch
+        mlir.register_lowering(primitive, functools.partial(lower, cpu=False))
+        mlir.register_lowering(primitive, functools.partial(lower, cpu=True), platform="cpu")
+
+    def __call__(self, *matrices: Array, **options: Any) -> Sequence[Array]:
+        ndim = max(matrix.ndim for matrix in matrices)
+        *first, last = [jax.lax.broadcast_to_rank(matrix, ndim) for matrix in matrices]
+        # Only the last operand may be linear. With the full batch, it is its cotangent's type.
+        for matrix in first:
+            last = last + jnp.zeros_like(matrix, shape=(*matrix.shape[:-2], 1, 1))
+        return self.primitive.bind(*first, last, **options)
+
+    def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Registers `rule(*matrices, *tangents, **options)`, giving results and their tangents.
+
+        A tangent known to be zero is None, on the way in and on the way out.
+        """
+
+        def jvp(matrices: Sequence[Array], tangents: Sequence[Any], **options: Any) -> Any:
+            known = [None if isinstance(each, ad.Zero) else each for each in tangents]
+            results, derivatives = rule(*matrices, *known, **options)
+            return results, [
+                ad.Zero(jax.typeof(result).to_tangent_aval()) if each is None else each
+                for result, each in zip(results, derivatives, strict=True)
+            ]
+
+        ad.primitive_jvps[self.primitive] = jvp
+        return rule
+
+    def deftranspose(self, rule: Callable[..., Array]) -> Callable[..., Array]:
+        """Registers `rule(*other matrices, cotangent, **options)` for a linear last operand."""
+
+        def transpose(cotangents: Sequence[Any], *matrices: Any, **options: Any) -> Any:
+            cotangent = ad.instantiate_zeros(cotangents[0])
+            return [None] * (len(matrices) - 1) + [rule(*matrices[:-1], cotangent, **options)]
+
+        ad.primitive_transposes[self.primitive] = transpose
+        return rule
+
+
+@functools.cache
+def _jitted(primitive: Primitive, options: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
+    return jax.jit(functools.partial(primitive.bind, **dict(options)))

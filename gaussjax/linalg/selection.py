@@ -1,0 +1,62 @@
+"""Picking a few rows by score, and reading and writing them."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from gaussjax.linalg.arrays import Mask, Matrix, Vector, broadcast_matrices
+from gaussjax.linalg.primitive import Kernel, Target
+
+
+class Rows:
+    """The `count` rows with the largest scores, chosen anew in each batch element."""
+
+    def __init__(self, scores: Vector, count: int):
+        self.size = scores.shape[-1]
+        scores = lax.stop_gradient(scores)[..., None]
+        if count == 0 or scores.size == 0:
+            self._indices = jnp.zeros((*scores.shape[:-2], count, 1), jnp.int32)
+            self.mask: Mask = jnp.zeros(scores.shape[:-1], bool)
+        else:
+            self._indices, mask = _largest(scores, count=count)
+            self.mask = mask[..., 0]
+
+    def take(self, x: Matrix) -> Float[Array, "... count columns"]:
+        """The chosen rows of `x`."""
+        ndim = max(x.ndim, self._indices.ndim)
+        x, indices = (lax.broadcast_to_rank(each, ndim) for each in (x, self._indices))
+        return jnp.take_along_axis(x, indices, -2, mode="promise_in_bounds")
+
+    def put(self, rows: Float[Array, "... count columns"], x: Matrix) -> Matrix:
+        """`x` with its chosen rows replaced."""
+        x, rows, indices = broadcast_matrices(x, rows, self._indices)
+        return jnp.vectorize(_put, signature="(d,k),(r,k),(r,1)->(d,k)")(x, rows, indices)
+
+
+def _put(x: Matrix, rows: Matrix, indices: Int[Array, "count 1"]) -> Matrix:
+    return x.at[indices[:, 0]].set(rows, unique_indices=True, mode="promise_in_bounds")
+
+
+def _find_largest(target: Target, scores: Matrix, count: int) -> list[Array]:
+    scores = jnp.where(scores[..., 0] >= 0, scores[..., 0], 0)
+    positions = jnp.arange(scores.shape[-1], dtype=jnp.int32)
+    if not target.partitioned:
+        indices = lax.top_k(scores.astype(jnp.float32), count)[1]
+    else:
+        # `top_k` would gather every shard; `argmax` exchanges one number.
+        def step(scores: Vector, _: None) -> tuple[Vector, Array]:
+            best = lax.argmax(scores, scores.ndim - 1, jnp.int32)
+            return jnp.where(positions == best[..., None], -1, scores), best
+
+        indices = jnp.moveaxis(lax.scan(step, scores, length=count)[1], 0, -1)
+    return [indices[..., None], (positions[:, None] == indices[..., None, :]).any(-1)[..., None]]
+
+
+_largest = Kernel(
+    "largest",
+    _find_largest,
+    lambda scores, count: [
+        jnp.broadcast_to(scores[..., :1, :], (*scores.shape[:-2], count, 1)).astype(jnp.int32),
+        scores > 0,
+    ],
+)

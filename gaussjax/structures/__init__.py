@@ -1,0 +1,1 @@
+"""Symmetric matrices, one file for each kind. Nothing here knows about probability."""

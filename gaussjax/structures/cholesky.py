@@ -1,0 +1,148 @@
+"""L L^T, held as its lower triangular factor."""
+
+from typing import ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from gaussjax.inputs import Values, check_square, compiled, floats
+from gaussjax.linalg.arrays import (
+    Mask,
+    Matrix,
+    Scalar,
+    Square,
+    Vector,
+    beside,
+    diagonal_matrix,
+    gram,
+    matmul,
+    matvec,
+    safe_sqrt,
+    squared_norm,
+    symmetric_part,
+)
+from gaussjax.linalg.orthogonal import (
+    Conditional,
+    conditional_root,
+    live_rows,
+    lower_root,
+    root_of_sum,
+)
+from gaussjax.linalg.triangular import solve_lower
+from gaussjax.linalg.updates import add_gram, subtract_gram
+from gaussjax.structures.factor import Factor, TriangularFactor
+from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.partition import Index
+from gaussjax.structures.structure import Defects, Structure
+
+
+@final
+class Cholesky(Structure):
+    """L L^T. The diagonal of `lower` may have any signs; entries above it are dropped."""
+
+    lower: Float[Array, "... d d"]
+    event_ndims: ClassVar = {"lower": 2}
+
+    def __init__(self, lower: Values):
+        (lower,) = floats(lower=lower)
+        lower = lower.reshape(1, 1) if lower.ndim == 0 else lower
+        check_square("lower", lower)
+        with jax.ensure_compile_time_eval():
+            self.lower = jnp.tril(lower)
+
+    @classmethod
+    def from_root(cls, root: Matrix) -> "Cholesky":
+        """R R^T, for a d x m array R."""
+        return cls.unchecked(lower_root(root))
+
+    @property
+    def dim(self) -> int:
+        return self.lower.shape[-1]
+
+    @compiled()
+    def to_dense(self) -> Float[Array, "... d d"]:
+        return symmetric_part(gram(self.root()))
+
+    @compiled()
+    def diagonal(self) -> Float[Array, "... d"]:
+        return squared_norm(self.root())
+
+    def inverse(self) -> Structure:
+        return Inverse(self)
+
+    def explicit_inverse(self) -> Structure:
+        return Cholesky.from_root(self.inverse().root())
+
+    def multiply(self, columns: Matrix) -> Matrix:
+        return self.root_multiply(self.root_multiply(columns, transpose=True))
+
+    def factor_out(self) -> Factor:
+        return TriangularFactor(self.lower)
+
+    def root_multiply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        return matmul(self.root().mT if transpose else self.root(), columns)
+
+    def root(self) -> Square:
+        return _read(self.lower)
+
+    def block(self, index: Index, others: Index) -> Structure:
+        rows = index.take(self.root(), -2)
+        return self.unchecked(index.take(rows) if index.is_leading else lower_root(rows))
+
+    def eliminate(
+        self, given: Index, rest: Index, x: Vector, semidefinite: bool
+    ) -> tuple[Vector, Structure]:
+        lower = self.root()
+        if given.is_leading and rest.run is not None:
+            return _regress(Conditional.split(lower, given.size), x)
+        return _regress(conditional_root(given.take(lower, -2), rest.take(lower, -2)), x)
+
+    def _restricted_root(self, mask: Mask) -> Matrix:
+        continuation = diagonal_matrix((~mask).astype(self.dtype))
+        return beside(jnp.where(mask[..., None], self.root(), 0), continuation)
+
+    def restrict(self, mask: Mask) -> Structure:
+        return Cholesky.from_root(self._restricted_root(mask))
+
+    def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        hidden = jnp.where(mask[..., None], 0, self.root())
+        return _regress(conditional_root(self._restricted_root(mask), hidden), x)
+
+    def scaled(self, factor: Scalar) -> Self:
+        return self.unchecked(self.root() * factor[..., None, None])
+
+    def plus_diagonal(self, diag: Vector) -> Structure:
+        raised = root_of_sum(jnp.where(diag < 0, 0, diag), self.root())
+        lowering = diagonal_matrix(safe_sqrt(jnp.where(diag < 0, -diag, 0)))
+        return self.unchecked(subtract_gram(raised, lowering))
+
+    def plus_gram(self, vectors: Matrix) -> Structure:
+        return self.unchecked(add_gram(self.root(), vectors))
+
+    def minus_gram(self, vectors: Matrix) -> Structure:
+        return self.unchecked(subtract_gram(self.root(), vectors))
+
+    def defects(self, semidefinite: bool) -> Defects:
+        return {}
+
+
+def _regress(parts: Conditional, x: Vector) -> tuple[Vector, Structure]:
+    whitened = solve_lower(parts.given, x[..., None])[..., 0]
+    return matvec(parts.cross, whitened), Cholesky.unchecked(parts.rest)
+
+
+@jax.custom_jvp
+def _read(lower: Square) -> Square:
+    """L, with no derivative above the diagonal, so that a gradient step keeps it triangular.
+
+    Rows with no pivot are exempt: a singular factor cannot follow every change triangularly.
+    """
+    return lower
+
+
+@_read.defjvp
+def _read_jvp(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    (lower,), (tangent,) = primals, tangents
+    keep = jnp.tri(lower.shape[-1], dtype=bool) | ~live_rows(lower)[..., None]
+    return lower, jnp.where(keep, tangent, 0)

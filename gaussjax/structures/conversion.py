@@ -1,0 +1,74 @@
+"""Reading a matrix argument, and moving between kinds of matrix."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gaussjax.inputs import check_square
+from gaussjax.linalg.arrays import Square, beside
+from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.semidefinite import semidefinite_cholesky
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.low_rank import LowRank
+from gaussjax.structures.structure import Structure
+
+
+def as_structure(name: str, value: Structure | Array, dim: int | None) -> Structure:
+    """A scalar as that multiple of the identity, and an array of two or more axes as `Dense`."""
+    if not isinstance(value, Structure):
+        if value.ndim == 0:
+            with jax.ensure_compile_time_eval():
+                return Diagonal.unchecked(jnp.broadcast_to(value, (1 if dim is None else dim,)))
+        if value.ndim == 1:
+            raise ValueError(
+                f"`{name}` must be a matrix, a scalar or a structure, got a vector of shape "
+                f"{value.shape}. For a diagonal, pass `Diagonal(variances)` or "
+                "`Diagonal.from_stddev(stddevs)`."
+            )
+        check_square(name, value)
+        value = Dense.unchecked(value)
+    if dim not in (None, value.dim):
+        raise ValueError(
+            f"`{name}` must be {dim} x {dim} to match the other arguments, got {value.dim} x "
+            f"{value.dim}. Coordinates go on the last axes, and batch axes before them."
+        )
+    return value
+
+
+def as_cholesky(matrix: Structure) -> Cholesky:
+    """The same semidefinite matrix, as its triangular factor."""
+    if isinstance(matrix, Cholesky):
+        return matrix
+    if isinstance(matrix, Dense):
+        return Cholesky.unchecked(semidefinite_cholesky(matrix.matrix))
+    if (diagonal := as_diagonal(matrix)) is not None:
+        return Cholesky.unchecked(diagonal.root())
+    return Cholesky.from_root(matrix.root())
+
+
+def as_diagonal(matrix: Structure) -> Diagonal | None:
+    """The same matrix as `Diagonal`, if it is that or its inverse."""
+    if isinstance(matrix, Inverse) and isinstance(matrix.inner, Diagonal):
+        matrix = matrix.inner.explicit_inverse()
+    return matrix if isinstance(matrix, Diagonal) else None
+
+
+def add_semidefinite(first: Structure, second: Structure) -> Structure:
+    """The sum, in the cheapest structure that holds it."""
+    first, second = as_diagonal(first) or first, as_diagonal(second) or second
+    for one, other in ((first, second), (second, first)):
+        if isinstance(one, Dense):
+            return Dense.unchecked(one.matrix + other.to_dense())
+        if isinstance(one, Diagonal | LowRank) and isinstance(other, Diagonal):
+            return one.plus_diagonal(other.diag)
+    if isinstance(first, LowRank) and isinstance(second, LowRank):
+        return first.plus_diagonal(second.diag).plus_gram(second.factor)
+    return Cholesky.from_root(beside(first.root(), second.root()))
+
+
+def square_root(matrix: Structure) -> Square:
+    """A d x d root of a semidefinite matrix, triangularised only if it would be wider."""
+    return matrix.root() if matrix.root_width == matrix.dim else lower_root(matrix.root())

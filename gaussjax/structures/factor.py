@@ -1,0 +1,92 @@
+"""A definite matrix, factorised for the length of one call."""
+
+import abc
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from gaussjax.linalg.arrays import (
+    Matrix,
+    Scalar,
+    Square,
+    Vector,
+    diagonal,
+    matmul,
+    squared_norm,
+    total,
+)
+from gaussjax.linalg.triangular import invert_lower, solve_lower
+
+
+class Expansion(NamedTuple):
+    """The matrix diag(diag) + plus plus^T - minus minus^T."""
+
+    diag: Vector
+    plus: Matrix
+    minus: Matrix
+
+    @classmethod
+    def of(cls, diag: Vector, plus: Matrix | None = None) -> "Expansion":
+        """An expansion with nothing subtracted."""
+        nothing = jnp.zeros((diag.shape[-1], 0), diag.dtype)
+        return cls(diag, nothing if plus is None else plus, nothing)
+
+
+class Factor(abc.ABC):
+    """A square root R of a matrix A = R R^T."""
+
+    @abc.abstractmethod
+    def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        """R X, or R^T X."""
+
+    @abc.abstractmethod
+    def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        """R^-1 X, or R^-T X."""
+
+    @abc.abstractmethod
+    def pivots(self) -> Vector:
+        """One positive number for each coordinate, on the scale of A, with product det A."""
+
+    @abc.abstractmethod
+    def inverse_diagonal(self) -> Vector:
+        """The diagonal of A^-1."""
+
+    def logdet(self) -> Scalar:
+        """log det A."""
+        return total(jnp.log(self.pivots()))
+
+    def inverse_multiply(self, columns: Matrix) -> Matrix:
+        """A^-1 X."""
+        return self.solve(self.solve(columns), transpose=True)
+
+    def inverse_quadratic(self, x: Vector) -> Scalar:
+        """x^T A^-1 x."""
+        return squared_norm(self.solve(x[..., None])[..., 0])
+
+    def inverse_expansion(self) -> Expansion | None:
+        """A^-1 as a diagonal and low-rank terms, if it is of that kind."""
+        return None
+
+
+class TriangularFactor(Factor):
+    """R = L, lower triangular with any signs on its diagonal."""
+
+    def __init__(self, lower: Square):
+        self.lower = lower
+
+    def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        lower = jnp.tril(self.lower)
+        return matmul(lower.mT if transpose else lower, columns)
+
+    def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        return solve_lower(self.lower, columns, transpose)
+
+    def pivots(self) -> Vector:
+        return diagonal(self.lower) ** 2
+
+    def logdet(self) -> Scalar:
+        # Squares of the diagonal can leave the floating-point range.
+        return 2 * total(jnp.log(jnp.abs(diagonal(self.lower))))
+
+    def inverse_diagonal(self) -> Vector:
+        return squared_norm(invert_lower(self.lower).mT)

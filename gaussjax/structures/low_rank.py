@@ -1,0 +1,133 @@
+"""diag(d) + U U^T, in O(d r^2) time and O(d r) memory."""
+
+from typing import ClassVar, Self, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from gaussjax.inputs import Values, as_vectors, check_matrix, compiled, floats
+from gaussjax.linalg.arrays import (
+    Mask,
+    Matrix,
+    Scalar,
+    Vector,
+    beside,
+    diagonal_matrix,
+    gram,
+    matmul,
+    matvec,
+    safe_sqrt,
+    squared_norm,
+    stacked,
+)
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.factor import Expansion
+from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.low_rank_factor import LowRankFactor
+from gaussjax.structures.partition import Index
+from gaussjax.structures.structure import Defects, Structure
+
+
+@final
+class LowRank(Structure):
+    """The matrix diag(`diag`) + U U^T.
+
+    `factor` U is d x r, of any rank. `diag` is non-negative; up to r of its entries may be tiny or
+    zero without loss of accuracy.
+    """
+
+    diag: Float[Array, "... d"]
+    factor: Float[Array, "... d r"]
+    event_ndims: ClassVar = {"diag": 1, "factor": 2}
+
+    def __init__(self, diag: Values, factor: Values):
+        diag, self.factor = floats(diag=diag, factor=factor)
+        check_matrix("factor", self.factor, rows=diag.shape[-1] if diag.ndim else None)
+        with jax.ensure_compile_time_eval():
+            self.diag = as_vectors("diag", diag, self.factor.shape[-2], self.factor.shape[:-2])
+
+    @property
+    def dim(self) -> int:
+        return self.factor.shape[-2]
+
+    @compiled()
+    def to_dense(self) -> Float[Array, "... d d"]:
+        return diagonal_matrix(self.diag) + gram(self.factor)
+
+    @compiled()
+    def diagonal(self) -> Float[Array, "... d"]:
+        return self.diag + squared_norm(self.factor)
+
+    def inverse(self) -> Structure:
+        return Inverse(self)
+
+    def explicit_inverse(self) -> Structure:
+        return Cholesky.from_root(self.inverse().root())
+
+    def multiply(self, columns: Matrix) -> Matrix:
+        return self.diag[..., None] * columns + matmul(self.factor, matmul(self.factor.mT, columns))
+
+    def factor_out(self) -> LowRankFactor:
+        return LowRankFactor(self.diag, self.factor)
+
+    @property
+    def root_width(self) -> int:
+        return self.dim + self.factor.shape[-1]
+
+    def root(self) -> Matrix:
+        return beside(diagonal_matrix(safe_sqrt(self.diag)), self.factor)
+
+    def root_multiply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        stddev = safe_sqrt(self.diag)[..., None]
+        if transpose:
+            return stacked(stddev * columns, matmul(self.factor.mT, columns))
+        noise, latent = columns[..., : self.dim, :], columns[..., self.dim :, :]
+        return stddev * noise + matmul(self.factor, latent)
+
+    def expansion(self) -> Expansion:
+        return Expansion.of(self.diag, self.factor)
+
+    def block(self, index: Index, others: Index) -> "LowRank":
+        return self.unchecked(index.take(self.diag), index.take(self.factor, -2))
+
+    def eliminate(
+        self, given: Index, rest: Index, x: Vector, semidefinite: bool
+    ) -> tuple[Vector, Structure]:
+        return self.block(rest, given)._given(self.block(given, rest), x)
+
+    def _keep(self, mask: Mask, elsewhere: float) -> "LowRank":
+        factor = jnp.where(mask[..., None], self.factor, 0)
+        return self.unchecked(jnp.where(mask, self.diag, elsewhere), factor)
+
+    def restrict(self, mask: Mask) -> "LowRank":
+        return self._keep(mask, 1)
+
+    def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        return self._keep(~mask, 0)._given(self.restrict(mask), x)
+
+    def _given(self, other: "LowRank", x: Vector) -> tuple[Vector, Structure]:
+        """Rows depend on one another only through the r latent variables that U multiplies."""
+        mean, root = other.factor_out().latent(x)
+        return matvec(self.factor, mean), self.unchecked(self.diag, matmul(self.factor, root))
+
+    def cross_multiply(self, rows: Index, columns: Index, x: Vector) -> Vector:
+        return matvec(rows.take(self.factor, -2), matvec(columns.take(self.factor, -2).mT, x))
+
+    def scaled(self, factor: Scalar) -> Self:
+        factor = factor[..., None]
+        return self.unchecked(self.diag * factor**2, self.factor * factor[..., None])
+
+    def plus_diagonal(self, diag: Vector) -> Structure:
+        return self.unchecked(self.diag + diag, self.factor)
+
+    def plus_gram(self, vectors: Matrix) -> Structure:
+        return self.unchecked(self.diag, beside(self.factor, vectors))
+
+    def minus_gram(self, vectors: Matrix) -> Structure:
+        return Dense.unchecked(self.to_dense()).minus_gram(vectors)
+
+    def defects(self, semidefinite: bool) -> Defects:
+        message = "has a negative entry in `diag`. Pass variances, such as `softplus(raw)`"
+        return {message: (self.diag < 0).any(-1)}

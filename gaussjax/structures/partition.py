@@ -1,0 +1,136 @@
+"""Sets of coordinates: a user's indices, checked, and the coordinates that they leave."""
+
+import functools
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from gaussjax.inputs import is_traced, to_array
+from gaussjax.linalg.arrays import Vector, nan_unless
+
+# An int, a slice, a sequence of ints, or an integer array, which may be traced.
+Indices = Any
+Tree = TypeVar("Tree")
+
+
+class Index(eqx.Module):
+    """Distinct coordinates. A run of neighbours is a constant, so that taking it is a slice."""
+
+    array: Int[Array, " k"] | None
+    run: range | None = eqx.field(static=True, default=None)
+
+    @classmethod
+    def of(cls, positions: np.ndarray) -> "Index":
+        """The index of known positions."""
+        start = int(positions[0]) if positions.size else 0
+        if (np.diff(positions) == 1).all():
+            return cls(None, range(start, start + positions.size))
+        with jax.ensure_compile_time_eval():
+            return cls(jnp.asarray(positions, jnp.int32))
+
+    @property
+    def size(self) -> int:
+        """The number of coordinates."""
+        return len(self.run) if self.array is None else len(self.array)  # pyright: ignore
+
+    @property
+    def is_leading(self) -> bool:
+        """Whether these are known to be the first coordinates, in order."""
+        return self.run == range(self.size)
+
+    def take(self, x: Array, axis: int = -1) -> Array:
+        """These entries of `x` along `axis`."""
+        if self.run is not None:
+            return jax.lax.slice_in_dim(x, self.run.start, self.run.stop, axis=axis % x.ndim)
+        return jnp.take(x, jnp.asarray(self.array), axis, mode="clip", unique_indices=True)
+
+    def embed(self, x: Vector, dim: int) -> Vector:
+        """A vector of length `dim` that is `x` at these coordinates and zero elsewhere."""
+        if self.run is not None:
+            return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(self.run.start, dim - self.run.stop)])
+        zeros = jnp.zeros_like(x, shape=(*x.shape[:-1], dim))
+        return zeros.at[..., self.array].set(x, unique_indices=True)
+
+
+class Partition(eqx.Module):
+    """The chosen coordinates in the order given, and the rest in ascending order."""
+
+    chosen: Index
+    rest: Index
+    is_valid: Bool[Array, ""] | None = None
+
+    def guard(self, result: Tree) -> Tree:
+        """`result`, with NaN throughout if traced indices were repeated or out of range."""
+        if self.is_valid is None:
+            return result
+        return jax.tree.map(functools.partial(nan_unless, self.is_valid), result)
+
+
+def partition_of(indices: Indices, dim: int) -> Partition:
+    """Reads `indices` into `range(dim)`."""
+    if isinstance(indices, slice):
+        if is_traced((indices.start, indices.stop, indices.step)):
+            raise ValueError(
+                "A slice in `indices` needs Python integers, since it sets a shape. For a traced "
+                "start, pass `start + jnp.arange(size)`."
+            )
+        return _sliced(range(dim)[indices], dim)
+    if isinstance(indices, list | tuple) and all(type(index) is int for index in indices):
+        return _listed(tuple(indices), dim)
+    array = to_array("indices", indices)
+    if array.dtype == bool or (isinstance(indices, list | tuple) and bool in map(type, indices)):
+        raise ValueError(
+            "`indices` must be integers, got booleans. Pass `np.flatnonzero(mask)`, or use "
+            "`impute` and `mask=` for a mask that is traced or differs by row."
+        )
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(
+            f"`indices` must be one list of integers, got {array.dtype} of shape {array.shape}. "
+            "Use `jax.vmap` for different indices in each batch element."
+        )
+    if array.size and is_traced(array):
+        return _traced(jnp.atleast_1d(array), dim)
+    return _listed(tuple(np.asarray(array).ravel().tolist()) if array.size else (), dim)
+
+
+@functools.lru_cache(maxsize=256)
+def _sliced(positions: range, dim: int) -> Partition:
+    return _known(np.arange(positions.start, positions.stop, positions.step), dim)
+
+
+@functools.lru_cache(maxsize=256)
+def _listed(indices: tuple[int, ...], dim: int) -> Partition:
+    if outside := [index for index in indices if not -dim <= index < dim]:
+        raise ValueError(
+            f"`indices` must lie in [{-dim}, {dim}) for dimension {dim}, but {outside[0]} is out "
+            "of range. Coordinates count from 0."
+        )
+    return _known(np.array(indices, dtype=int) % max(dim, 1), dim)
+
+
+def _known(positions: np.ndarray, dim: int) -> Partition:
+    counts = np.bincount(positions, minlength=dim)
+    if (counts > 1).any():
+        raise ValueError(
+            f"`indices` must be distinct, but coordinate {counts.argmax()} is repeated. "
+            "List each coordinate once."
+        )
+    return Partition(Index.of(positions), Index.of(np.flatnonzero(counts == 0)))
+
+
+def _traced(indices: Int[Array, " k"], dim: int) -> Partition:
+    if len(indices) > dim:
+        raise ValueError(
+            f"`indices` must be distinct, but there are {len(indices)} for dimension {dim}. "
+            "List each coordinate once."
+        )
+    indices = indices.astype(int)
+    positions = jnp.where(indices < 0, indices + dim, indices)
+    is_chosen = jnp.zeros(dim, bool).at[positions].set(True, mode="drop")
+    is_valid = (is_chosen.sum() == len(indices)) & (positions >= 0).all()
+    rest = jnp.flatnonzero(~is_chosen, size=dim - len(indices))
+    return Partition(Index(positions), Index(rest), is_valid)

@@ -1,0 +1,1 @@
+"""Linear-Gaussian maps, and chains of them."""

@@ -1,0 +1,234 @@
+"""p(y | x) = N(A x + b, noise), and what it makes of a prior on x."""
+
+from typing import ClassVar, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from gaussjax.gaussians.bayes import Evidence, condition_root, observe
+from gaussjax.gaussians.density import count, log_density
+from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
+from gaussjax.gaussians.gaussian import Gaussian, Update, check_gaussian
+from gaussjax.inputs import (
+    Values,
+    as_mask,
+    as_vectors,
+    broadcast_batches,
+    check_matrix,
+    compiled,
+    floats,
+)
+from gaussjax.linalg.arrays import (
+    Matrix,
+    beside,
+    joined,
+    lower_blocks,
+    matmul,
+    matvec,
+    squared_norm,
+)
+from gaussjax.linalg.least_squares import has_full_rank
+from gaussjax.linalg.triangular import cholesky, solve_lower
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.conversion import as_cholesky, as_diagonal, as_structure, square_root
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.low_rank import LowRank
+from gaussjax.structures.partition import Indices, Partition, partition_of
+from gaussjax.structures.structure import Structure
+from gaussjax.structures.validation import Validated
+
+
+@final
+class LinearGaussian(Validated):
+    """p(y | x) = N(A x + b, noise), for x with d coordinates and y with k.
+
+    Args:
+        matrix: A, of shape (..., k, d). A scalar is that multiple of the identity.
+        noise: a structure, an array (..., k, k), or a scalar variance. It may be singular or zero.
+        offset: b, of shape (..., k), or a scalar for every coordinate.
+        validate: whether to check known values: finite, symmetric and semidefinite.
+    """
+
+    matrix: Float[Array, "... k d"]
+    noise: Structure
+    offset: Float[Array, "... k"]
+    event_ndims: ClassVar = {"matrix": 2, "offset": 1}
+
+    def __init__(
+        self,
+        matrix: Values,
+        noise: Structure | Values,
+        offset: Values = 0.0,
+        *,
+        validate: bool = True,
+    ):
+        matrix, noise, offset = floats(matrix=matrix, noise=noise, offset=offset)
+        with jax.ensure_compile_time_eval():
+            if matrix.ndim == 0:
+                self.noise = as_structure("noise", noise, offset.shape[-1] if offset.ndim else None)
+                self.matrix = matrix * jnp.eye(self.noise.dim, dtype=matrix.dtype)
+            else:
+                check_matrix("matrix", matrix)
+                self.matrix, self.noise = matrix, as_structure("noise", noise, matrix.shape[-2])
+            batch_shape = broadcast_batches(matrix=matrix.shape[:-2], noise=self.noise.batch_shape)
+            self.offset = as_vectors("offset", offset, self.noise.dim, batch_shape)
+        if validate:
+            self.check_values()
+
+    @classmethod
+    def from_joint(cls, gaussian: Gaussian, indices: Indices) -> "LinearGaussian":
+        """The map from the coordinates `indices` of a joint Gaussian to the others.
+
+        A = S_rg S_gg^-1, b = m_r - A m_g, and the noise is the covariance that `condition` gives.
+        """
+        return _from_joint(gaussian, partition_of(indices, gaussian.dim))
+
+    @compiled()
+    def __call__(self, x: Values) -> MomentGaussian:
+        """p(y | x) for a known x."""
+        x = as_vectors("x", x, self.matrix.shape[-1], self.batch_shape)
+        return MomentGaussian.unchecked(matvec(self.matrix, x) + self.offset, self.noise)
+
+    @compiled()
+    def marginal(self, prior: Gaussian) -> MomentGaussian:
+        """p(y) = N(A m + b, A S A^T + noise). It is `LowRank` for tall A and diagonal noise."""
+        prior = self._moments(prior)
+        k, d = self.matrix.shape[-2:]
+        noise = as_diagonal(self.noise) or self.noise
+        if k > d and isinstance(noise, Diagonal | LowRank):
+            covariance = noise.plus_gram(matmul(self.matrix, square_root(prior.covariance)))
+        else:
+            loadings = prior.covariance.root_multiply(self.matrix.mT, transpose=True).mT
+            covariance = Cholesky.from_root(beside(loadings, noise.root()))
+        return MomentGaussian.unchecked(self(prior.mean).mean, covariance)
+
+    @compiled()
+    def joint(self, prior: Gaussian) -> MomentGaussian:
+        """p(x, y), with x first. O((d + k)^3)."""
+        prior = self._moments(prior)
+        lower, noise = as_cholesky(prior.covariance).root(), as_cholesky(self.noise).root()
+        root = lower_blocks([[lower], [matmul(self.matrix, lower), noise]])
+        mean = joined(prior.mean, self(prior.mean).mean)
+        return MomentGaussian.unchecked(mean, Cholesky.unchecked(root))
+
+    @compiled()
+    def update(self, prior: Gaussian | None, y: Values, mask: Values | None = None) -> Update:
+        """Bayes' rule: p(x | y) in the prior's form, and log p(y).
+
+        O(d^2 k) on a factored prior, and with no k x k array for tall A and diagonal noise.
+        `prior=None` is the flat prior, which makes this least squares; the result is NaN if y
+        does not identify x. With `mask`, only the entries of y where it is True are observed.
+        """
+        if prior is not None:
+            check_gaussian("prior", prior, self.matrix.shape[-1], self.batch_shape)
+        evidence, mask = self._evidence(y, mask, prior)
+        if prior is None:
+            mean, covariance, log_evidence = observe(None, evidence, mask)
+            return Update(MomentGaussian.unchecked(mean, covariance), log_evidence)
+        if isinstance(prior, NaturalGaussian):
+            return _update_natural(prior, *_potential(evidence, mask))
+        evidence = evidence._replace(y=evidence.y - matvec(self.matrix, prior.mean))
+        shift, covariance, log_evidence = observe(prior.covariance, evidence, mask)
+        return Update(MomentGaussian.unchecked(prior.mean + shift, covariance), log_evidence)
+
+    @compiled()
+    def reverse(self, prior: Gaussian) -> "LinearGaussian":
+        """p(x | y) as a map from y: the gain K = S A^T (A S A^T + noise)^-1 and the posterior."""
+        prior = self._moments(prior)
+        parts = condition_root(prior.covariance.root(), self.matrix, self.noise.root())
+        gain = solve_lower(parts.given, parts.cross.mT, transpose=True).mT
+        offset = prior.mean - matvec(gain, self(prior.mean).mean)
+        return self.unchecked(gain, Cholesky.unchecked(parts.rest), offset)
+
+    @compiled()
+    def likelihood(self, y: Values, mask: Values | None = None) -> NaturalGaussian:
+        """p(y | x) as a function of x, with K = A^T noise^-1 A. The noise must be definite."""
+        shift, vectors, log_scale = _potential(*self._evidence(y, mask, None))
+        nothing = Diagonal.unchecked(jnp.zeros(shift.shape[-1], self.dtype))
+        return NaturalGaussian.unchecked(shift, _plus_gram(nothing, vectors), log_scale)
+
+    @compiled()
+    def then(self, other: "LinearGaussian") -> "LinearGaussian":
+        """p(z | x), where this is p(y | x) and `other` is p(z | y)."""
+        if not isinstance(other, LinearGaussian) or other.matrix.shape[-1] != self.noise.dim:
+            got = other.matrix.shape if isinstance(other, LinearGaussian) else type(other).__name__
+            raise ValueError(
+                f"`other` must be a `LinearGaussian` whose matrix has {self.noise.dim} columns, "
+                f"got {got}. In `first.then(second)`, `second` takes the output of `first`."
+            )
+        at_zero = other.marginal(MomentGaussian.unchecked(self.offset, self.noise))
+        return self.unchecked(matmul(other.matrix, self.matrix), at_zero.covariance, at_zero.mean)
+
+    def _moments(self, prior: Gaussian) -> MomentGaussian:
+        check_gaussian("prior", prior, self.matrix.shape[-1], self.batch_shape)
+        return prior.to_moment()
+
+    def _evidence(
+        self, y: Array, mask: Array | None, prior: Gaussian | None
+    ) -> tuple[Evidence, Array | None]:
+        batch_shape = broadcast_batches(
+            self=self.batch_shape, prior=prior.batch_shape if prior else ()
+        )
+        y = as_vectors("y", y, self.noise.dim, batch_shape)
+        mask = None if mask is None else as_mask(mask, y, batch_shape)
+        return Evidence(self.matrix, self.noise, y - self.offset), mask
+
+
+@compiled()
+def _from_joint(gaussian: Gaussian, partition: Partition) -> LinearGaussian:
+    chosen, rest = partition.chosen, partition.rest
+    mean, covariance = gaussian.mean, gaussian.covariance
+    # Column j of A is the shift that a unit change in coordinate j causes.
+    units = jnp.eye(chosen.size, dtype=mean.dtype)
+    units = units.reshape(chosen.size, *[1] * len(covariance.batch_shape), chosen.size)
+    shifts, noise = covariance.eliminate(chosen, rest, units, semidefinite=True)
+    matrix = jnp.moveaxis(shifts, 0, -1)
+    offset = rest.take(mean) - matvec(matrix, chosen.take(mean))
+    return partition.guard(LinearGaussian.unchecked(matrix, noise, offset))
+
+
+def _potential(evidence: Evidence, mask: Array | None) -> tuple[Array, Matrix, Array]:
+    """The likelihood's h, a V with K = V V^T, and g."""
+    evidence = evidence.masked(mask)
+    noise = evidence.noise.factor_out()
+    design, targets = evidence.whitened(noise)
+    log_scale = log_density(squared_norm(targets), noise.logdet(), count(targets, mask))
+    return matvec(design.mT, targets), design.mT, log_scale
+
+
+def _plus_gram(precision: Structure, vectors: Matrix) -> Structure:
+    """K + V V^T, at a rank that does not outgrow the dimension."""
+    if isinstance(precision, Diagonal | LowRank) and vectors.shape[-1] >= precision.dim:
+        return Cholesky.from_root(beside(precision.root(), vectors))
+    return precision.plus_gram(vectors)
+
+
+def _update_natural(
+    prior: NaturalGaussian, shift: Array, vectors: Matrix, log_scale: Array
+) -> Update:
+    """Functions that have an integral are normalised. Others keep their scale for later rows."""
+    prior, _ = _normalized_if_proper(prior)
+    precision = _plus_gram(prior.precision, vectors)
+    product = NaturalGaussian.unchecked(prior.shift + shift, precision, prior.log_scale + log_scale)
+    return Update(*_normalized_if_proper(product))
+
+
+def _normalized_if_proper(function: NaturalGaussian) -> tuple[NaturalGaussian, Array]:
+    precision = jax.lax.stop_gradient(function.precision)
+    if isinstance(precision, Dense):
+        is_proper = has_full_rank(cholesky(precision.matrix), precision.dim, squared=True)
+    elif isinstance(precision, Cholesky):
+        is_proper = has_full_rank(precision.lower, precision.dim)
+    else:
+        is_proper = jnp.isfinite(precision.logdet())
+    # An identity stands in for the others, so that no NaN reaches the gradient.
+    everywhere = jnp.broadcast_to(is_proper[..., None], (*is_proper.shape, function.dim))
+    stand_in = function.unchecked(
+        function.shift, function.precision.restrict(everywhere), function.log_scale
+    )
+    log_integral = stand_in.log_integral()
+    log_scale = function.log_scale - jnp.where(is_proper, log_integral, 0)
+    normalized = function.unchecked(function.shift, function.precision, log_scale)
+    return normalized, jnp.where(is_proper, log_integral, jnp.nan)

@@ -1,0 +1,1 @@
+"""Parameters without constraints, and ways to fit them."""

@@ -1,0 +1,97 @@
+"""Textbook formulas in NumPy float64, and random structures beside their dense matrices."""
+
+import numpy as np
+
+import gaussjax as gj
+
+
+def _dense(rng, dim, batch):
+    matrix = _cholesky(rng, dim, batch)[1]
+    return gj.Dense(matrix), matrix
+
+
+def _cholesky(rng, dim, batch):
+    pivots = rng.uniform(0.7, 1.5, (*batch, dim)) * rng.choice([-1, 1], (*batch, dim))
+    lower = np.tril(rng.normal(size=(*batch, dim, dim)), -1) / np.sqrt(dim + 1)
+    lower = lower + pivots[..., None] * np.eye(dim)
+    return gj.Cholesky(lower), lower @ lower.mT
+
+
+def _diagonal(rng, dim, batch):
+    diag = rng.uniform(0.5, 2, (*batch, dim))
+    return gj.Diagonal(diag), diag[..., None] * np.eye(dim)
+
+
+def _low_rank(rng, dim, batch):
+    diag, factor = rng.uniform(0.5, 2, (*batch, dim)), rng.normal(size=(*batch, dim, 2))
+    return gj.LowRank(diag, factor), diag[..., None] * np.eye(dim) + factor @ factor.mT
+
+
+# A structure listed here, and its inverse, go through the conformance suite.
+BUILDERS = {
+    "Dense": _dense,
+    "Cholesky": _cholesky,
+    "Diagonal": _diagonal,
+    "LowRank": _low_rank,
+}
+KINDS = [*BUILDERS, *(f"{name}.inverse" for name in BUILDERS)]
+FORMS = ["moment", "natural"]
+
+
+def random_structure(rng, kind, dim, batch=()):
+    """A well-conditioned structure of that kind, and its matrix."""
+    name, _, inverted = kind.partition(".")
+    structure, matrix = BUILDERS[name](rng, dim, batch)
+    return (structure.inverse(), np.linalg.inv(matrix)) if inverted else (structure, matrix)
+
+
+def random_gaussian(rng, kind, dim, batch=(), form="moment"):
+    """A normalised Gaussian whose covariance is of that kind, its mean, and its covariance."""
+    structure, covariance = random_structure(rng, kind, dim, batch)
+    mean = rng.normal(size=(*batch, dim))
+    if form == "moment":
+        return gj.MomentGaussian(mean, structure, validate=False), mean, covariance
+    shift, log_scale = solve(covariance, mean), log_prob(0 * mean, mean, covariance)
+    gaussian = gj.NaturalGaussian(shift, structure.inverse(), log_scale, validate=False)
+    return gaussian, mean, covariance
+
+
+def solve(matrix, x):
+    return np.linalg.solve(matrix, x[..., None])[..., 0]
+
+
+def logdet(matrix):
+    return np.linalg.slogdet(matrix)[1]
+
+
+def block(matrix, rows, columns):
+    return matrix[..., np.asarray(rows, int)[:, None], np.asarray(columns, int)]
+
+
+def log_prob(x, mean, covariance):
+    offset = x - mean
+    quadratic = (offset * solve(covariance, offset)).sum(-1)
+    return -(quadratic + logdet(2 * np.pi * covariance)) / 2
+
+
+def kl_divergence(p_mean, p, q_mean, q):
+    offset, ratio = p_mean - q_mean, np.linalg.solve(q, p)
+    trace = np.trace(ratio, axis1=-2, axis2=-1)
+    return (trace - p.shape[-1] - logdet(ratio) + (offset * solve(q, offset)).sum(-1)) / 2
+
+
+def condition(mean, covariance, given, values):
+    given = np.asarray(given, int) % mean.shape[-1]
+    rest = np.setdiff1d(np.arange(mean.shape[-1]), given)
+    cross = block(covariance, given, rest)
+    gain = np.linalg.solve(block(covariance, given, given), cross).mT
+    shift = (gain @ (values - mean[..., given])[..., None])[..., 0]
+    return mean[..., rest] + shift, block(covariance, rest, rest) - gain @ cross
+
+
+def assert_close(actual, expected, tolerance=1e-9):
+    """Equal in shape, finite, and within `tolerance` of the largest expected entry, or of 1."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected).max(initial=1)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
