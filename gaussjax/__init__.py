@@ -10,11 +10,16 @@ from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.structure import Structure
 from gaussjax.systems.linear import LinearGaussian
+from gaussjax.training.fit import Fit, fit
+from gaussjax.training.natural_gradient import natural_gradient_step
+from gaussjax.training.unconstrain import Builder, unconstrain
 
 __all__ = [
+    "Builder",
     "Cholesky",
     "Dense",
     "Diagonal",
+    "Fit",
     "Gaussian",
     "Inverse",
     "LinearGaussian",
@@ -23,5 +28,8 @@ __all__ = [
     "NaturalGaussian",
     "Structure",
     "Update",
+    "fit",
     "linalg",
+    "natural_gradient_step",
+    "unconstrain",
 ]

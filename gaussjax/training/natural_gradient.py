@@ -1,0 +1,163 @@
+"""A step of steepest descent in the KL geometry of Gaussians.
+
+    K' = K + 2 r dL/dS,    m' = m - r K'^-1 dL/dm
+
+for step size r. With R R^T = S, it is computed as M = R^T K' R = I + 2 r R^T (dL/dS) R, which
+does not depend on the units of the coordinates.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
+from gaussjax.gaussians.gaussian import Gaussian
+from gaussjax.inputs import Values, floats, is_traced
+from gaussjax.linalg.arrays import (
+    Scalar,
+    Square,
+    Vector,
+    diagonal,
+    eps,
+    eye_like,
+    gram,
+    matmul,
+    symmetric_part,
+)
+from gaussjax.linalg.triangular import cholesky, invert_lower
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.structure import Structure
+from gaussjax.training.coordinates import margin
+from gaussjax.training.parameters import scalar_loss
+from gaussjax.training.unconstrain import to_free
+
+G = TypeVar("G", bound=Gaussian)
+
+# A pivot of M within this many roundings of zero may truly be zero.
+_ROUNDINGS = 4
+
+
+def natural_gradient_step(
+    loss: Callable[[G], Any], gaussian: G, step_size: Values
+) -> tuple[G, Float[Array, ""]]:
+    """One natural gradient step on `loss(gaussian)`: the new Gaussian, and the loss before it.
+
+    K' = K + 2 r dL/dS and m' = m - r K'^-1 dL/dm, so r = 1 solves a conjugate problem. A step
+    that would make K' indefinite is shortened until K' is at least K / 2. The form and structure
+    are kept, and a `NaturalGaussian` comes back normalised. O(d^3), or O(d) for `Diagonal`.
+    """
+    gaussian, step_size = _read_arguments(gaussian, step_size)
+    value, slopes = jax.value_and_grad(lambda step: scalar_loss(loss(_nudged(gaussian, *step))))(
+        _origin(gaussian)
+    )
+    return _descend(gaussian, *slopes, step_size), value
+
+
+def _read_arguments(gaussian: Any, step_size: Values) -> tuple[Any, Array]:
+    if not isinstance(gaussian, Gaussian):
+        raise ValueError(
+            f"`gaussian` must be a Gaussian, got {type(gaussian).__name__}. Use `fit` for a tree."
+        )
+    if not isinstance(_stored(gaussian), Dense | Cholesky | Diagonal):
+        raise ValueError(
+            "`gaussian` must hold `Dense`, `Cholesky` or `Diagonal`, since a natural gradient step "
+            "does not keep a low rank. Pass `gaussian.factorize()`, or use `fit`."
+        )
+    if not is_traced(step_size):
+        known = np.asarray(step_size)
+        if known.dtype.kind not in "iuf" or not (np.isfinite(known) & (known >= 0)).all():
+            raise ValueError(f"`step_size` must be finite and non-negative, got {step_size}.")
+    if np.ndim(step_size):
+        raise ValueError(f"`step_size` must be a scalar, got shape {np.shape(step_size)}.")
+    if not is_traced(gaussian):
+        to_free("gaussian", gaussian)
+    # Each element of a batch gets a precision of its own.
+    return gaussian.expand(gaussian.batch_shape), floats(step_size=step_size, like=gaussian)[0]
+
+
+def _stored(gaussian: Gaussian) -> Any:
+    """Whichever of the covariance and the precision is held as arrays."""
+    return gaussian.precision if isinstance(gaussian.covariance, Inverse) else gaussian.covariance
+
+
+def _lower(matrix: Dense | Cholesky) -> Square:
+    return matrix.lower if isinstance(matrix, Cholesky) else cholesky(matrix.matrix)
+
+
+def _like(gaussian: Gaussian, mean: Vector, stored: Structure) -> Any:
+    covariance = stored.inverse() if isinstance(gaussian.covariance, Inverse) else stored
+    moments = MomentGaussian.unchecked(mean, covariance)
+    return moments.to_natural() if isinstance(gaussian, NaturalGaussian) else moments
+
+
+@jax.jit
+def _origin(gaussian: Gaussian) -> tuple[Vector, Array]:
+    return jnp.zeros_like(gaussian.mean), jnp.zeros_like(jax.tree.leaves(_stored(gaussian))[0])
+
+
+@jax.jit
+def _nudged(gaussian: Gaussian, shift: Vector, stretch: Array) -> Any:
+    """The Gaussian with mean m + `shift`, and stored root L (I + `stretch`)."""
+    stored = _stored(gaussian)
+    if isinstance(stored, Diagonal):
+        leaf = stored.diag * (1 + stretch) ** 2
+    else:
+        lower = matmul(_lower(stored), eye_like(stretch) + jnp.tril(stretch))
+        leaf = lower if isinstance(stored, Cholesky) else symmetric_part(gram(lower))
+    return _like(gaussian, gaussian.mean + shift, stored.unchecked(leaf))
+
+
+@jax.jit
+def _descend(gaussian: Gaussian, slope: Vector, strain: Array, step_size: Array) -> Any:
+    stored, is_precision = _stored(gaussian), isinstance(gaussian.covariance, Inverse)
+    step_size = step_size.astype(slope.dtype)
+    # Stretching the precision shrinks the covariance.
+    strain = -strain if is_precision else strain
+    if isinstance(stored, Diagonal):
+        is_safe = 1 + step_size * strain > _ROUNDINGS * eps(strain)
+        rates = jnp.where(is_safe, step_size, -0.5 / jnp.where(is_safe, -1, strain))
+        ratio = 1 + rates * strain
+        stored = stored.unchecked(stored.diag * ratio if is_precision else stored.diag / ratio)
+    else:
+        curvature = strain + jnp.tril(strain, -1).mT
+        # The inverse of the factor of M in reverse order is the factor of M^-1.
+        curvature = curvature if is_precision else curvature[..., ::-1, ::-1]
+        rates = _safe_share(*jax.lax.stop_gradient((curvature, step_size)))[..., None] * step_size
+        root = cholesky(eye_like(strain) + rates[..., None] * curvature)
+        root = root if is_precision else invert_lower(root).mT[..., ::-1, ::-1]
+        lower = matmul(_lower(stored), root)
+        stored = stored.unchecked(lower if isinstance(stored, Cholesky) else _definite_gram(lower))
+    covariance = stored.inverse() if is_precision else stored
+    return _like(gaussian, gaussian.mean - covariance.matvec(rates * slope), stored)
+
+
+def _safe_share(curvature: Square, step_size: Array) -> Scalar:
+    """The share of the step to take: 1 if M is definite, else one that keeps M above I / 2."""
+
+    def fails(share: Scalar) -> Array:
+        whitened = eye_like(curvature) + (share * step_size)[..., None, None] * curvature
+        pivots = diagonal(cholesky(whitened)) ** 2
+        is_definite = (jnp.isfinite(pivots) & (pivots > _ROUNDINGS * eps(pivots))).all(-1)
+        return ~is_definite & (share > 0) & jnp.isfinite(curvature).all((-2, -1))
+
+    def halve(carry: tuple[Scalar, Array]) -> tuple[Scalar, Array]:
+        share = jnp.where(carry[1], carry[0] / 2, carry[0])
+        return share, fails(share)
+
+    start = jnp.full(curvature.shape[:-2], 2, curvature.dtype)
+    share, _ = jax.lax.while_loop(lambda carry: carry[1].any(), halve, (start, start > 0))
+    return jnp.where(share < 1, share / 2, share)
+
+
+def _definite_gram(lower: Square) -> Square:
+    """L L^T, with a margin only where rounding would leave too little."""
+    matrix = symmetric_part(gram(lower))
+    is_definite = jnp.isfinite(cholesky(matrix / margin(matrix) ** 2)).all((-2, -1), keepdims=True)
+    return jnp.where(is_definite, matrix, matrix * margin(matrix) ** 2)
