@@ -1,0 +1,275 @@
+"""A linear-Gaussian chain: the Kalman filter and smoother, in square-root form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gaussjax.gaussians.forms import MomentGaussian
+from gaussjax.gaussians.gaussian import Gaussian, check_gaussian
+from gaussjax.inputs import Values, as_mask, broadcast_batches, compiled, floats
+from gaussjax.linalg.arrays import Scalar, beside, matmul
+from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.sampling import standard_normal
+from gaussjax.module import Batched
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.conversion import square_root
+from gaussjax.systems import diffuse
+from gaussjax.systems.chain import Chain, build_chain, with_time_axis
+from gaussjax.systems.gains import find_gains
+from gaussjax.systems.likelihood import log_likelihood
+from gaussjax.systems.linear import LinearGaussian
+from gaussjax.systems.means import backward_roots, filter_means, smooth_means
+from gaussjax.systems.recursions import (
+    Series,
+    advanced,
+    delayed,
+    lasting,
+    linear_recursion,
+    root_recursion,
+)
+
+
+class Filtered(NamedTuple):
+    """p(x[t] | y[0..t]) with time as its last batch axis, and log p(y)."""
+
+    states: MomentGaussian
+    log_likelihood: Float[Array, "..."]
+
+
+class Smoothed(NamedTuple):
+    """p(x[t] | y) with time as its last batch axis, log p(y), and Cov(x[t], x[t + 1] | y)."""
+
+    states: MomentGaussian
+    log_likelihood: Float[Array, "..."]
+    cross_covariance: Float[Array, "... T-1 d d"]
+
+
+@final
+class StateSpaceModel(Batched):
+    """x[0] ~ `initial`, x[t + 1] ~ `transition`(x[t]) and y[t] ~ `observation`(x[t]).
+
+    Data `y` have shape (..., T, k); `mask` is True where an entry is observed. Every call is linear
+    in T, and with diagonal noise in k too. Any covariance may be singular, as long as no entry of y
+    is determined by those before it. `parallel=True` runs in depth log T, and also needs that of
+    y[t] given x[t - 1].
+
+    Args:
+        initial: the Gaussian of the state that y[0] sees. None is the exact diffuse start: the
+            likelihood is the integral of p(y | x[0]), and states are NaN until identified.
+        transition: a `LinearGaussian` with a d x d matrix.
+        observation: a `LinearGaussian` with a k x d matrix.
+        time_varying: whether the last batch axis of `transition` and `observation` is time, of
+            length T - 1 and T. An array with no such axis, or one of length 1, is constant.
+    """
+
+    initial: Gaussian | None
+    transition: LinearGaussian
+    observation: LinearGaussian
+    time_varying: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        initial: Gaussian | None,
+        transition: LinearGaussian,
+        observation: LinearGaussian,
+        *,
+        time_varying: bool = False,
+    ):
+        for name, value in (("transition", transition), ("observation", observation)):
+            if not isinstance(value, LinearGaussian):
+                raise ValueError(
+                    f"`{name}` must be a `LinearGaussian`, got {type(value).__name__}. Build one "
+                    "with `LinearGaussian(matrix, noise)`."
+                )
+        d = transition.matrix.shape[-1]
+        if (transition.noise.dim, observation.matrix.shape[-1]) != (d, d):
+            raise ValueError(
+                "`transition` must have a d x d matrix and `observation` a k x d one, got "
+                f"{transition.matrix.shape} and {observation.matrix.shape}. Check their order."
+            )
+        if initial is not None:
+            check_gaussian("initial", initial, d, ())
+        self.initial, *maps = floats(
+            initial=initial, transition=transition, observation=observation
+        )
+        if time_varying:
+            # Every leaf gets its time axis now, so that `vmap` can put a batch axis before it.
+            maps = [
+                each.map_leaves(lambda x, ndim: x[None] if x.ndim == ndim else x) for each in maps
+            ]
+        (self.transition, self.observation), self.time_varying = maps, time_varying
+        broadcast_batches(
+            initial=() if initial is None else initial.batch_shape,
+            transition=maps[0].batch_shape[: -1 if time_varying else None],
+            observation=maps[1].batch_shape[: -1 if time_varying else None],
+        )
+        if 1 not in self._lengths:
+            self._check_length("transition", self._lengths[1])
+
+    @property
+    def observation_dim(self) -> int:
+        """The number of entries in each y[t], k."""
+        return self.observation.noise.dim
+
+    def map_leaves(self, function: Callable[[Array, int], Any]) -> Self:
+        initial = None if self.initial is None else self.initial.map_leaves(function)
+        maps = (
+            each.map_leaves(lambda leaf, ndim: function(leaf, ndim + self.time_varying))
+            for each in (self.transition, self.observation)
+        )
+        return self.unchecked(initial, *maps, self.time_varying)
+
+    @compiled("parallel")
+    def log_likelihood(
+        self, y: Values, mask: Values | None = None, *, parallel: bool = False
+    ) -> Float[Array, "..."]:
+        """log p(y), for each sequence. Its derivatives are in closed form."""
+        return self._log_likelihood(*self._chain(y, mask), parallel)
+
+    @compiled("parallel")
+    def filter(self, y: Values, mask: Values | None = None, *, parallel: bool = False) -> Filtered:
+        """Each state given the data up to its time."""
+        chain, constant = self._chain(y, mask)
+        gains = find_gains(chain, False, parallel)
+        means = filter_means(chain, gains, parallel)
+        states = means.filtered, gains.root
+        if self.initial is None:
+            unit = diffuse.responses(chain, gains, parallel)
+            states = diffuse.filtered_states(means, unit, gains.root, parallel)
+        return Filtered(_states(*states), self._log_likelihood(chain, constant, parallel))
+
+    @compiled("parallel")
+    def smooth(self, y: Values, mask: Values | None = None, *, parallel: bool = False) -> Smoothed:
+        """Each state given all the data, and its covariance with the next."""
+        chain, constant = self._chain(y, mask)
+        gains = find_gains(chain, True, parallel)
+        means = filter_means(chain, gains, parallel)
+        mean, links = smooth_means(gains, means, parallel), advanced(gains.from_state)
+        whitened = root_recursion(links, backward_roots(gains), parallel=parallel, reverse=True)
+        root = matmul(gains.root, whitened)
+        before_next = matmul(gains.root, matmul(links, advanced(whitened)))
+        cross = matmul(before_next, advanced(root).mT)
+        if self.initial is None:
+            unit = diffuse.responses(chain, gains, parallel)
+            start, response = diffuse.fit_start(means, unit), smooth_means(gains, unit, parallel)
+            mean, spread = mean + matmul(response, start.mean), matmul(response, start.root)
+            root, cross = (
+                lower_root(beside(root, spread)),
+                cross + matmul(spread, advanced(spread).mT),
+            )
+        value = self._log_likelihood(chain, constant, parallel)
+        cross = jnp.broadcast_to(cross, (*value.shape, *cross.shape[-3:]))
+        return Smoothed(_states(mean, root), value, cross[..., :-1, :, :])
+
+    @compiled("sample_shape")
+    def sample_posterior(
+        self,
+        key: PRNGKeyArray,
+        y: Values,
+        mask: Values | None = None,
+        sample_shape: int | Sequence[int] = (),
+    ) -> Float[Array, "... T d"]:
+        """Whole paths of states given the data, with `sample_shape` as their first axes."""
+        chain, _ = self._chain(y, mask)
+        gains = find_gains(chain, True, False)
+        means = filter_means(chain, gains, False)
+        *batch, length, d, _ = means.filtered.shape
+        noise = standard_normal(key, (*sample_shape, *batch, length + 1, d, 1), self.dtype)  # pyright: ignore
+        paths = smooth_means(gains, means, False, noise[..., 1:, :, :])
+        if self.initial is None:
+            unit = diffuse.responses(chain, gains, False)
+            start = diffuse.fit_start(means, unit)
+            drawn = start.mean + matmul(start.root, noise[..., :1, :, :])
+            paths = paths + matmul(smooth_means(gains, unit, False), drawn)
+        return paths[..., 0]
+
+    @compiled("steps")
+    def sample(
+        self, key: PRNGKeyArray, steps: int
+    ) -> tuple[Float[Array, "... T d"], Float[Array, "... T k"]]:
+        """Draws `steps` states and their observations, for each model of the batch."""
+        self._check_length("steps", steps)
+        initial, transition, observation = self._parts()
+        if initial is None:
+            raise ValueError(
+                "A diffuse start cannot be sampled. Give the model an `initial` state."
+            )
+        first_key, process_key, sensor_key = jax.random.split(key, 3)
+
+        def draw(gaussian: MomentGaussian, key: PRNGKeyArray, length: int) -> Series:
+            mean = jnp.broadcast_to(gaussian.mean, (*self.batch_shape, length, gaussian.dim))
+            return gaussian.unchecked(mean, gaussian.covariance).sample(key)[..., None]
+
+        shocks = draw(transition(0.0), process_key, steps - 1)
+        terms = jnp.concatenate([draw(initial, first_key, 1), shocks], -3)
+        matrices = lasting(transition.matrix, steps - 1)
+        matrices = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 3) + [(1, 0), (0, 0), (0, 0)])
+        states = linear_recursion(matrices, terms)[..., 0]
+        return states, draw(observation(states), sensor_key, steps)[..., 0]
+
+    @compiled("steps")
+    def forecast(self, state: Gaussian, steps: int) -> tuple[MomentGaussian, MomentGaussian]:
+        """The Gaussians of the next `steps` states after `state`, and of their observations."""
+        if self._lengths != (1, 1):
+            raise ValueError(
+                "`forecast` needs a model that is constant in time. Otherwise extend the model and "
+                "`y` over the horizon, and call `filter` with `mask` False there."
+            )
+        self._check_length("steps", steps)
+        check_gaussian("state", state, self.transition.noise.dim, self.batch_shape)
+        _, transition, observation = self._parts()
+        first = transition.marginal(with_time_axis(state.to_moment()))
+        terms = delayed(first.mean[..., None], transition.offset[..., None], steps)
+        roots = delayed(square_root(first.covariance), square_root(transition.noise), steps)
+        matrix = transition.matrix
+        states = _states(linear_recursion(matrix, terms), root_recursion(matrix, roots))
+        return states, observation.marginal(states)
+
+    def _parts(self) -> tuple[MomentGaussian | None, LinearGaussian, LinearGaussian]:
+        """The initial moments and the two maps, each with time as its last batch axis."""
+        initial = None if self.initial is None else with_time_axis(self.initial.to_moment())
+        if self.time_varying:
+            return initial, self.transition, self.observation
+        return initial, with_time_axis(self.transition), with_time_axis(self.observation)
+
+    @property
+    def _lengths(self) -> tuple[int, int]:
+        """The numbers of transitions and of observations, with 1 for constant."""
+        if not self.time_varying:
+            return 1, 1
+        return self.transition.batch_shape[-1], self.observation.batch_shape[-1]
+
+    def _check_length(self, name: str, steps: int) -> None:
+        if steps < 1:
+            raise ValueError(f"`{name}` must have at least one time step, got {steps}.")
+        transitions, observations = self._lengths
+        if transitions not in (1, steps - 1) or observations not in (1, steps):
+            raise ValueError(
+                f"`{name}` does not fit: {steps} time steps need {steps - 1} transitions and "
+                f"{steps} observations, got {transitions} and {observations}. With "
+                "`time_varying`, time is the last batch axis of each."
+            )
+
+    def _chain(self, y: Array, mask: Array | None) -> tuple[Chain, Scalar]:
+        if y.ndim < 2 or y.shape[-1] != self.observation_dim:
+            raise ValueError(
+                f"`y` must have shape (..., T, {self.observation_dim}), got {y.shape}. Write a "
+                "series of scalars as `y[:, None]`."
+            )
+        self._check_length("y", y.shape[-2])
+        broadcast_batches(self=self.batch_shape, y=y.shape[:-2])
+        if mask is not None:
+            mask = as_mask(mask, y, (*self.batch_shape, 1))
+            mask = mask if mask.ndim > 1 else mask[None]
+        return build_chain(*self._parts(), y, mask)
+
+    def _log_likelihood(self, chain: Chain, constant: Scalar, parallel: bool) -> Scalar:
+        return constant + log_likelihood(chain, self.initial is None, parallel)
+
+
+def _states(mean: Series, root: Series) -> MomentGaussian:
+    return MomentGaussian.unchecked(mean[..., 0], Cholesky.unchecked(root))
