@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool
 
 from gaussjax.gaussians.density import count, log_density
 from gaussjax.linalg.arrays import (
@@ -32,7 +33,13 @@ from gaussjax.linalg.arrays import (
     stacked,
 )
 from gaussjax.linalg.least_squares import has_full_rank, least_squares
-from gaussjax.linalg.orthogonal import Conditional, conditional_root, decompose
+from gaussjax.linalg.orthogonal import (
+    Conditional,
+    conditional_root,
+    decompose,
+    live_rows,
+    lower_root,
+)
 from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.linalg.updates import observe_root
@@ -42,6 +49,7 @@ from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.structure import Structure
 
 
@@ -87,19 +95,26 @@ def observe(
     """The mean and covariance of x given y, and log p(y). `prior` is P, or None for flat."""
     evidence, dim = evidence.masked(mask), count(evidence.y, mask)
     k, d = evidence.matrix.shape[-2:]
+    if isinstance(evidence.noise, Dense):
+        evidence = evidence._replace(noise=as_cholesky(evidence.noise))
     if prior is None:
-        posterior, dim = _without_prior(evidence), dim - d
+        posterior, dim = _by_stacking(evidence.matrix[..., :0, :], evidence), dim - d
     elif k < d and (precision := _updatable_precision(prior)) is not None:
         posterior = _by_precision(prior, precision, evidence)
     elif isinstance(prior, Inverse) and isinstance(prior.inner, Cholesky):
-        posterior = _by_stacking(prior, prior.inner.root(), evidence)
+        if isinstance(evidence.noise, Cholesky):
+            posterior = _by_precision(prior, prior.inner, evidence)
+        else:
+            posterior = _by_stacking(prior.inner.root().mT, evidence)
+            posterior = posterior._replace(logdet=posterior.logdet + prior.logdet())
     elif is_tall(evidence):
         posterior = _by_least_squares(square_root(prior), evidence)
     else:
         lower = as_cholesky(prior).root()
         parts = observe_root(lower, matmul(evidence.matrix, lower), evidence.noise.root())
-        posterior = _from_conditional(parts, evidence.y)
-    return *posterior[:2], log_density(posterior.quadratic, posterior.logdet, dim)
+        posterior = _from_conditional(nan_if_redundant(parts, evidence.noise), evidence.y)
+    log_evidence = log_density(posterior.quadratic, posterior.logdet, dim)
+    return posterior.mean, posterior.covariance, log_evidence
 
 
 def is_tall(evidence: Evidence) -> bool:
@@ -115,6 +130,27 @@ def condition_root(root: Matrix, matrix: Matrix, noise_root: Matrix) -> Conditio
     return conditional_root(beside(loadings, noise_root), root)
 
 
+def nan_if_redundant(parts: Conditional, noise: Structure) -> Conditional:
+    """NaN where y has a singular covariance, whose last pivots would be only rounding."""
+    is_regular = _is_regular(parts.given, noise)[..., None, None]
+    return Conditional(*(nan_unless(is_regular, part) for part in parts))
+
+
+def _exact_rows(noise: Structure) -> Mask:
+    """The rows that may have no noise beyond that of the rows before them."""
+    if isinstance(noise, Diagonal | LowRank):
+        return noise.diag == 0
+    if isinstance(noise, Dense | Cholesky):
+        return ~live_rows(as_cholesky(noise).lower)
+    return jnp.zeros(noise.dim, bool)
+
+
+def _is_regular(given: Square, noise: Structure) -> Bool[Array, "..."]:
+    """Whether every exact row says something that the rows before it do not."""
+    rounding = 16 * eps(given) * jnp.abs(given).sum(-1)
+    return ((jnp.abs(diagonal(given)) > rounding) | ~_exact_rows(noise)).all(-1)
+
+
 def _from_conditional(parts: Conditional, y: Vector) -> Posterior:
     innovation = TriangularFactor(parts.given)
     whitened = innovation.solve(y[..., None])[..., 0]
@@ -126,26 +162,26 @@ def _from_conditional(parts: Conditional, y: Vector) -> Posterior:
 
 def _updatable_precision(prior: Structure) -> Structure | None:
     if isinstance(prior, Diagonal):
-        # The largest precision there is stands for a variance of zero.
-        variances = jnp.where(prior.diag == 0, jnp.finfo(prior.dtype).tiny, prior.diag)
-        return Diagonal.unchecked(variances).explicit_inverse()
+        # A precision near the largest there is stands for a variance of zero.
+        is_zero, largest = prior.diag == 0, eps(prior.diag) / jnp.finfo(prior.dtype).tiny
+        inverse = Diagonal.unchecked(jnp.where(is_zero, 1, prior.diag)).inverse().diagonal()
+        return Diagonal.unchecked(jnp.where(is_zero, largest, inverse))
     return (
         prior.inner if isinstance(prior, Inverse) and not isinstance(prior.inner, Dense) else None
     )
 
 
-def _definite_noise(noise: Structure, loadings: Matrix) -> Factor:
-    """A root of the noise, with zero pivots raised to the rounding of the signal's own.
+def _definite_noise(noise: Structure, signal: Vector) -> Factor:
+    """A root of the noise, with exact rows given the rounding of their variance, `signal`.
 
-    A precision cannot hold an exact constraint, and this one differs from it by eps^2.
+    A precision cannot hold an exact constraint. A sharper one would swamp the other directions.
     """
-    floor = lax.stop_gradient(eps(loadings) * jnp.sqrt(squared_norm(loadings)))
-    if isinstance(noise, Diagonal):
-        return Diagonal.unchecked(jnp.where(noise.diag == 0, floor**2, noise.diag)).factor_out()
-    if isinstance(noise, Dense | Cholesky):
-        lower = as_cholesky(noise).lower
-        return TriangularFactor(lower + diagonal_matrix(jnp.where(diagonal(lower) == 0, floor, 0)))
-    return noise.factor_out()
+    floor = jnp.where(_exact_rows(noise), lax.stop_gradient(eps(signal) * signal), 0)
+    if isinstance(noise, Cholesky):
+        return TriangularFactor(lower_root(beside(noise.root(), diagonal_matrix(jnp.sqrt(floor)))))
+    return (
+        noise.plus_diagonal(floor) if isinstance(noise, Diagonal | LowRank) else noise
+    ).factor_out()
 
 
 def _by_precision(prior: Structure, precision: Structure, evidence: Evidence) -> Posterior:
@@ -153,10 +189,12 @@ def _by_precision(prior: Structure, precision: Structure, evidence: Evidence) ->
     factor = prior.factor_out()
     loadings = factor.apply(evidence.matrix.mT, transpose=True).mT
     given, basis = decompose(beside(loadings, evidence.noise.root()), regular=k)
+    is_regular = _is_regular(given, evidence.noise)[..., None, None]
+    given = nan_unless(is_regular, given)
     whitened = solve_lower(given, evidence.y[..., None])
     mean = factor.apply(matmul(basis[..., :d].mT, whitened))[..., 0]
-    rows = _definite_noise(evidence.noise, loadings).solve(evidence.matrix)
-    covariance = precision.plus_gram(rows.mT).inverse()
+    rows = _definite_noise(evidence.noise, squared_norm(loadings)).solve(evidence.matrix)
+    covariance = precision.plus_gram(nan_unless(is_regular, rows).mT).inverse()
     return Posterior(
         mean, covariance, squared_norm(whitened[..., 0]), TriangularFactor(given).logdet()
     )
@@ -170,22 +208,59 @@ def _regress(prior_rows: Matrix, design: Matrix, targets: Vector, noise: Factor)
     return Posterior(x, precision.inverse(), quadratic, noise.logdet() + precision.logdet())
 
 
-def _without_prior(evidence: Evidence) -> Posterior:
-    noise, matrix = evidence.noise.factor_out(), evidence.matrix
-    mean, covariance, quadratic, logdet = _regress(
-        matrix[..., :0, :], *evidence.whitened(noise), noise
+def _by_stacking(prior_rows: Matrix, evidence: Evidence) -> Posterior:
+    """Least squares in x. Exact rows enter twice: with some noise, and then as constraints.
+
+    The first factor is constant wherever the constraints hold, so its noise has no effect.
+    """
+    noise, (k, d) = evidence.noise, evidence.matrix.shape[-2:]
+    if isinstance(noise, Diagonal):
+        stand_ins = lax.stop_gradient(_balancing_variances(prior_rows, evidence, noise.diag))
+        noise = Diagonal.unchecked(jnp.where(noise.diag == 0, stand_ins, noise.diag))
+    factor = noise.factor_out()
+    design, targets = evidence.whitened(factor)
+    posterior = _regress(prior_rows, design, targets, factor)
+    if prior_rows.shape[-2] == 0:
+        posterior = _nan_unless(has_full_rank(posterior.covariance.inverse().root(), k), posterior)
+    if not isinstance(evidence.noise, Diagonal) or k * d == 0:
+        return posterior
+    is_exact = evidence.noise.diag == 0
+
+    def constrained(first: Posterior) -> Posterior:
+        flags = is_exact.astype(design.dtype)
+        rows = Rows(flags, min(k, d))
+        gaps = targets - matvec(design, first.mean)
+        gaps, flags = (rows.take(vector[..., None])[..., 0] for vector in (gaps, flags))
+        exact = Evidence(rows.take(design), Diagonal.unchecked(0 * flags), gaps).masked(flags > 0)
+        second = _by_precision(first.covariance, first.covariance.inverse(), exact)
+        return _nan_unless(is_exact.sum(-1) <= d, _in_sequence(first, second))
+
+    return lax.cond(is_exact.any(), constrained, lambda first: first, posterior)
+
+
+def _balancing_variances(prior_rows: Matrix, evidence: Evidence, variances: Vector) -> Vector:
+    """For each row, a variance at which it weighs about as much as the noisy rows together."""
+    squares = evidence.matrix**2
+    weights = jnp.where(variances == 0, 0, 1 / variances)
+    precisions = matvec(squares.mT, weights) + squared_norm(prior_rows.mT)
+    precisions = jnp.where(precisions == 0, squares.sum(-2), precisions)
+    return matvec(squares, jnp.where(precisions == 0, 0, 1 / precisions))
+
+
+def _nan_unless(valid: Bool[Array, "..."], posterior: Posterior) -> Posterior:
+    def guarded(leaf: Array, ndim: int) -> Array:
+        return nan_unless(valid.reshape(valid.shape + (1,) * ndim), leaf)
+
+    mean, covariance, quadratic, logdet = posterior
+    return Posterior(
+        guarded(mean, 1), covariance.map_leaves(guarded), quadratic, guarded(logdet, 0)
     )
-    lower = covariance.inverse().root()
-    identified = has_full_rank(lower, matrix.shape[-2])
-    covariance = Cholesky.unchecked(nan_unless(identified[..., None, None], lower)).inverse()
-    mean = nan_unless(identified[..., None], mean)
-    return Posterior(mean, covariance, quadratic, nan_unless(identified, logdet))
 
 
-def _by_stacking(prior: Structure, precision_root: Square, evidence: Evidence) -> Posterior:
-    noise = _definite_noise(evidence.noise, solve_lower(precision_root, evidence.matrix.mT).mT)
-    posterior = _regress(precision_root.mT, *evidence.whitened(noise), noise)
-    return posterior._replace(logdet=posterior.logdet + prior.logdet())
+def _in_sequence(first: Posterior, second: Posterior) -> Posterior:
+    """`second` is centred on the mean of `first`."""
+    quadratic, logdet = first.quadratic + second.quadratic, first.logdet + second.logdet
+    return Posterior(first.mean + second.mean, second.covariance, quadratic, logdet)
 
 
 def _by_least_squares(root: Square, evidence: Evidence) -> Posterior:
@@ -201,7 +276,6 @@ def _by_least_squares(root: Square, evidence: Evidence) -> Posterior:
     )
     if sharp is None:
         return Posterior(mean, Cholesky.from_root(root), first.quadratic, first.logdet)
-    parts = condition_root(root, sharp.matrix, sharp.noise.root())
+    parts = nan_if_redundant(condition_root(root, sharp.matrix, sharp.noise.root()), sharp.noise)
     second = _from_conditional(parts, sharp.y - matvec(sharp.matrix, mean))
-    quadratic, logdet = first.quadratic + second.quadratic, first.logdet + second.logdet
-    return Posterior(mean + second.mean, second.covariance, quadratic, logdet)
+    return _in_sequence(first._replace(mean=mean), second)

@@ -1,12 +1,12 @@
 """p(y | x) = N(A x + b, noise), and what it makes of a prior on x."""
 
-from typing import ClassVar, final
+from typing import ClassVar, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.gaussians.bayes import Evidence, condition_root, observe
+from gaussjax.gaussians.bayes import Evidence, condition_root, nan_if_redundant, observe
 from gaussjax.gaussians.density import count, log_density
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian, Update, check_gaussian
@@ -21,7 +21,10 @@ from gaussjax.inputs import (
 )
 from gaussjax.linalg.arrays import (
     Matrix,
+    Scalar,
+    Vector,
     beside,
+    eye_like,
     joined,
     lower_blocks,
     matmul,
@@ -29,6 +32,8 @@ from gaussjax.linalg.arrays import (
     squared_norm,
 )
 from gaussjax.linalg.least_squares import has_full_rank
+from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import cholesky, solve_lower
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_cholesky, as_diagonal, as_structure, square_root
@@ -83,6 +88,7 @@ class LinearGaussian(Validated):
 
         A = S_rg S_gg^-1, b = m_r - A m_g, and the noise is the covariance that `condition` gives.
         """
+        check_gaussian("gaussian", gaussian, getattr(gaussian, "dim", 0), ())
         return _from_joint(gaussian, partition_of(indices, gaussian.dim))
 
     @compiled()
@@ -120,6 +126,7 @@ class LinearGaussian(Validated):
         O(d^2 k) on a factored prior, and with no k x k array for tall A and diagonal noise.
         `prior=None` is the flat prior, which makes this least squares; the result is NaN if y
         does not identify x. With `mask`, only the entries of y where it is True are observed.
+        Rows with no noise must be independent, and a `NaturalGaussian` prior allows none.
         """
         if prior is not None:
             check_gaussian("prior", prior, self.matrix.shape[-1], self.batch_shape)
@@ -128,8 +135,10 @@ class LinearGaussian(Validated):
             mean, covariance, log_evidence = observe(None, evidence, mask)
             return Update(MomentGaussian.unchecked(mean, covariance), log_evidence)
         if isinstance(prior, NaturalGaussian):
-            return _update_natural(prior, *_potential(evidence, mask))
-        evidence = evidence._replace(y=evidence.y - matvec(self.matrix, prior.mean))
+            return _update_natural(prior, _Potential.of(evidence, mask))
+        # A missing row of the matrix may be NaN, which would reach the mean's gradient.
+        matrix = evidence.masked(mask).matrix
+        evidence = evidence._replace(y=evidence.y - matvec(matrix, prior.mean))
         shift, covariance, log_evidence = observe(prior.covariance, evidence, mask)
         return Update(MomentGaussian.unchecked(prior.mean + shift, covariance), log_evidence)
 
@@ -138,6 +147,7 @@ class LinearGaussian(Validated):
         """p(x | y) as a map from y: the gain K = S A^T (A S A^T + noise)^-1 and the posterior."""
         prior = self._moments(prior)
         parts = condition_root(prior.covariance.root(), self.matrix, self.noise.root())
+        parts = nan_if_redundant(parts, self.noise)
         gain = solve_lower(parts.given, parts.cross.mT, transpose=True).mT
         offset = prior.mean - matvec(gain, self(prior.mean).mean)
         return self.unchecked(gain, Cholesky.unchecked(parts.rest), offset)
@@ -145,9 +155,11 @@ class LinearGaussian(Validated):
     @compiled()
     def likelihood(self, y: Values, mask: Values | None = None) -> NaturalGaussian:
         """p(y | x) as a function of x, with K = A^T noise^-1 A. The noise must be definite."""
-        shift, vectors, log_scale = _potential(*self._evidence(y, mask, None))
-        nothing = Diagonal.unchecked(jnp.zeros(shift.shape[-1], self.dtype))
-        return NaturalGaussian.unchecked(shift, _plus_gram(nothing, vectors), log_scale)
+        zeros = jnp.zeros(self.matrix.shape[-1], self.dtype)
+        flat = NaturalGaussian.unchecked(
+            zeros, Diagonal.unchecked(zeros), jnp.zeros((), self.dtype)
+        )
+        return _Potential.of(*self._evidence(y, mask, None)).times(flat)
 
     @compiled()
     def then(self, other: "LinearGaussian") -> "LinearGaussian":
@@ -179,23 +191,41 @@ class LinearGaussian(Validated):
 @compiled()
 def _from_joint(gaussian: Gaussian, partition: Partition) -> LinearGaussian:
     chosen, rest = partition.chosen, partition.rest
-    mean, covariance = gaussian.mean, gaussian.covariance
+    covariance = gaussian.covariance
     # Column j of A is the shift that a unit change in coordinate j causes.
-    units = jnp.eye(chosen.size, dtype=mean.dtype)
+    units = jnp.eye(chosen.size, dtype=gaussian.dtype)
     units = units.reshape(chosen.size, *[1] * len(covariance.batch_shape), chosen.size)
     shifts, noise = covariance.eliminate(chosen, rest, units, semidefinite=True)
     matrix = jnp.moveaxis(shifts, 0, -1)
-    offset = rest.take(mean) - matvec(matrix, chosen.take(mean))
+    if isinstance(gaussian, NaturalGaussian):
+        # The conditional exists even if the joint has no mean.
+        offset = noise.matvec(rest.take(gaussian.shift))
+    else:
+        offset = rest.take(gaussian.mean) - matvec(matrix, chosen.take(gaussian.mean))
     return partition.guard(LinearGaussian.unchecked(matrix, noise, offset))
 
 
-def _potential(evidence: Evidence, mask: Array | None) -> tuple[Array, Matrix, Array]:
-    """The likelihood's h, a V with K = V V^T, and g."""
-    evidence = evidence.masked(mask)
-    noise = evidence.noise.factor_out()
-    design, targets = evidence.whitened(noise)
-    log_scale = log_density(squared_norm(targets), noise.logdet(), count(targets, mask))
-    return matvec(design.mT, targets), design.mT, log_scale
+class _Potential(NamedTuple):
+    """A likelihood, as exp(`log_peak` - |`targets` - `design` x|^2 / 2)."""
+
+    design: Matrix
+    targets: Vector
+    log_peak: Scalar
+
+    @classmethod
+    def of(cls, evidence: Evidence, mask: Array | None) -> "_Potential":
+        evidence = evidence.masked(mask)
+        noise = evidence.noise.factor_out()
+        design, targets = evidence.whitened(noise)
+        return cls(design, targets, log_density(0, noise.logdet(), count(targets, mask)))
+
+    def log_value(self, x: Vector) -> Scalar:
+        return self.log_peak - squared_norm(self.targets - matvec(self.design, x)) / 2
+
+    def times(self, function: NaturalGaussian) -> NaturalGaussian:
+        shift = function.shift + matvec(self.design.mT, self.targets)
+        log_scale = function.log_scale + self.log_peak - squared_norm(self.targets) / 2
+        return function.unchecked(shift, _plus_gram(function.precision, self.design.mT), log_scale)
 
 
 def _plus_gram(precision: Structure, vectors: Matrix) -> Structure:
@@ -205,30 +235,39 @@ def _plus_gram(precision: Structure, vectors: Matrix) -> Structure:
     return precision.plus_gram(vectors)
 
 
-def _update_natural(
-    prior: NaturalGaussian, shift: Array, vectors: Matrix, log_scale: Array
-) -> Update:
+def _update_natural(prior: NaturalGaussian, likelihood: _Potential) -> Update:
     """Functions that have an integral are normalised. Others keep their scale for later rows."""
-    prior, _ = _normalized_if_proper(prior)
-    precision = _plus_gram(prior.precision, vectors)
-    product = NaturalGaussian.unchecked(prior.shift + shift, precision, prior.log_scale + log_scale)
-    return Update(*_normalized_if_proper(product))
+    product = likelihood.times(prior)
+    (before, was_proper), (after, is_proper) = _proper_part(prior), _proper_part(product)
+    # p(y) = p(x) p(y | x) / p(x | y) at any x. At the mode, large means do not cancel.
+    mode = after.mean
+    log_prior = jnp.where(was_proper, before.log_prob(mode), prior.log_potential(mode))
+    log_evidence = log_prior + likelihood.log_value(mode) - after.log_prob(mode)
+    log_scale = jnp.where(is_proper, after.normalize().log_scale, product.log_scale)
+    posterior = product.unchecked(product.shift, product.precision, log_scale)
+    return Update(posterior, jnp.where(is_proper, log_evidence, jnp.nan))
 
 
-def _normalized_if_proper(function: NaturalGaussian) -> tuple[NaturalGaussian, Array]:
-    precision = jax.lax.stop_gradient(function.precision)
-    if isinstance(precision, Dense):
-        is_proper = has_full_rank(cholesky(precision.matrix), precision.dim, squared=True)
-    elif isinstance(precision, Cholesky):
-        is_proper = has_full_rank(precision.lower, precision.dim)
-    else:
-        is_proper = jnp.isfinite(precision.logdet())
-    # An identity stands in for the others, so that no NaN reaches the gradient.
+def _proper_part(function: NaturalGaussian) -> tuple[NaturalGaussian, Array]:
+    """The function, and whether it has an integral. If not, K = I keeps NaN from the gradient."""
+    is_proper = _is_definite(jax.lax.stop_gradient(function.precision))
     everywhere = jnp.broadcast_to(is_proper[..., None], (*is_proper.shape, function.dim))
-    stand_in = function.unchecked(
-        function.shift, function.precision.restrict(everywhere), function.log_scale
-    )
-    log_integral = stand_in.log_integral()
-    log_scale = function.log_scale - jnp.where(is_proper, log_integral, 0)
-    normalized = function.unchecked(function.shift, function.precision, log_scale)
-    return normalized, jnp.where(is_proper, log_integral, jnp.nan)
+    precision = function.precision.restrict(everywhere)
+    return function.unchecked(function.shift, precision, function.log_scale), is_proper
+
+
+def _is_definite(precision: Structure) -> Array:
+    """Whether K is positive definite beyond its rounding."""
+    if isinstance(precision, Dense):
+        return has_full_rank(cholesky(precision.matrix), precision.dim, squared=True)
+    if isinstance(precision, Cholesky):
+        return has_full_rank(precision.lower, precision.dim)
+    is_definite = jnp.isfinite(precision.logdet())
+    if isinstance(precision, LowRank):
+        # Rows with nothing on the diagonal must be independent in the factor.
+        is_bare = (precision.diag == 0).astype(precision.dtype)
+        rows = Rows(is_bare, min(precision.factor.shape[-2:]))
+        is_bare = rows.take(is_bare[..., None])
+        root = beside(is_bare * rows.take(precision.factor), (1 - is_bare) * eye_like(is_bare))
+        is_definite &= has_full_rank(lower_root(root), root.shape[-1])
+    return is_definite
