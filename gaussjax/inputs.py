@@ -40,8 +40,12 @@ def to_array(name: str, value: Values) -> Array | np.ndarray:
         if isinstance(value, np.ma.MaskedArray):
             return value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
         array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-        # pandas' nullable columns arrive as objects.
-        return np.asarray(value, dtype=float) if array.dtype == object else array
+        if array.dtype != object:
+            return array
+        # pandas' nullable columns arrive as objects, and its missing value is not a number.
+        if hasattr(value, "to_numpy"):
+            return value.to_numpy(dtype=float, na_value=np.nan)
+        return np.asarray(value, dtype=float)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"`{name}` must be a rectangular array of real numbers, got {type(value).__name__} "
@@ -50,17 +54,26 @@ def to_array(name: str, value: Values) -> Array | np.ndarray:
 
 
 def _numbers(name: str, value: Values) -> Any:
-    if value is None or isinstance(value, jax.Array | eqx.Module):
+    if value is None or isinstance(value, eqx.Module):
         return value
     if type(value) in (int, float):
         return float(value)
     array = to_array(name, value)
+    if getattr(array.dtype, "kind", None) is None:
+        raise ValueError(f"`{name}` must hold real numbers, got a key. Check the argument order.")
+    if array.dtype.kind == "c":
+        raise ValueError(f"`{name}` must be real, got {array.dtype}. Pass its `.real` part.")
+    if isinstance(value, jax.Array):
+        return value
     if array.dtype.kind in "USMm":
         raise ValueError(
             f"`{name}` must hold real numbers, got {array.dtype}. Convert it to float."
         )
     if array.dtype.kind in "iub":
         return _Widthless(array.astype(float))
+    if not array.dtype.isnative or array.dtype.itemsize > 8:
+        # Files may hold the other byte order, or extended precision. JAX takes neither.
+        array = array.astype(np.float64 if array.dtype.itemsize > 4 else np.float32)
     is_literal = isinstance(value, list | tuple) and all(
         type(leaf) in (int, float) for leaf in jax.tree.leaves(value)
     )
@@ -96,10 +109,44 @@ def floats(**named: Values) -> list[Any]:
     return _promote([_numbers(name, value) for name, value in named.items()])
 
 
+def check_array(name: str, value: Any) -> None:
+    """Raises for None or a module, which `floats` and `compiled` let through."""
+    if value is None or isinstance(value, eqx.Module):
+        got = "None" if value is None else type(value).__name__
+        raise ValueError(
+            f"`{name}` must be an array of numbers, got {got}. Check the argument order; a "
+            "structure's `to_dense()` gives its array."
+        )
+
+
+def float_arrays(**named: Values) -> list[Array]:
+    """`floats`, for values that must all be arrays."""
+    for name, value in named.items():
+        check_array(name, value)
+    return floats(**named)
+
+
+def check_key(key: Any) -> None:
+    """Raises unless `key` is one random key, typed or raw."""
+    key_type = jax.typeof(key) if key is not None else None
+    is_typed = key_type is not None and jnp.issubdtype(key_type.dtype, jax.dtypes.prng_key)
+    if key_type is None or not (is_typed or (key_type.dtype == np.uint32 and key_type.ndim)):
+        raise ValueError(
+            f"`key` must be a random key, got {key_type}. Make one with `jax.random.key(seed)`."
+        )
+    if key_type.ndim != (0 if is_typed else 1):
+        raise ValueError(
+            f"`key` must be one key, got shape {key_type.shape}. One key serves a whole batch; "
+            "for several, use `jax.vmap`."
+        )
+
+
 def _mask(name: str, value: Values) -> Any:
     if value is None:
         return None
-    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    array = (
+        to_array(name, value) if isinstance(value, jax.Array | list | tuple) else np.asarray(value)
+    )
     if array.dtype == object and all(isinstance(entry, bool | np.bool_) for entry in array.flat):
         array = array.astype(bool)
     if array.dtype != bool:
@@ -113,7 +160,8 @@ def _mask(name: str, value: Values) -> Any:
 def as_shape(name: str, value: int | Sequence[int]) -> Shape:
     """An integer or a sequence of them, as a tuple of sizes."""
     try:
-        shape = tuple(map(operator.index, value if isinstance(value, Sequence) else (value,)))
+        sizes: Any = value if isinstance(value, Sequence) or np.ndim(value) else (value,)
+        shape = tuple(map(operator.index, sizes))
         if min(shape, default=0) >= 0:
             return shape
     except TypeError:
@@ -121,9 +169,42 @@ def as_shape(name: str, value: int | Sequence[int]) -> Shape:
     raise ValueError(f"`{name}` must be non-negative Python integers, such as (100,); got {value}.")
 
 
-class _Compiled:
-    def __init__(self, function: Callable[..., Any], static: tuple[str, ...]):
+def as_size(name: str, value: Any) -> int:
+    """A number of coordinates or steps, which sets a shape and so cannot be traced."""
+    if (
+        not is_traced(value)
+        and np.ndim(value) == 0
+        and np.asarray(value).dtype.kind in "iu"
+        and value >= 0
+    ):
+        return int(value)
+    raise ValueError(f"`{name}` must be a non-negative Python integer, such as 3; got {value}.")
+
+
+class _Method:
+    def __init__(self, function: Callable[..., Any]):
         functools.update_wrapper(self, function)
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+        # A pytree, as Equinox's bound methods are, at a tenth of their cost to create.
+        return self if instance is None else jax.tree_util.Partial(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def method(function: Function) -> Function:
+    """Lets `jax.jit` take the bound method, as it cannot Equinox's, whose hash is of its arrays."""
+    return cast(Function, _Method(function))
+
+
+class _Compiled(_Method):
+    def __init__(self, function: Callable[..., Any], static: tuple[str, ...]):
+        super().__init__(function)
         self._names = tuple(inspect.signature(function).parameters)
         untouched = {*static, "key", "partition"}
         self._readers = {
@@ -141,7 +222,7 @@ class _Compiled:
         traced.__name__ = function.__name__
         self._jitted = jax.jit(traced, static_argnames=static)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         if len(arguments) < len(args) + len(kwargs):
             inspect.signature(self).bind(*args, **kwargs)  # Raises Python's own TypeError.
@@ -149,13 +230,6 @@ class _Compiled:
             if name in self._readers:
                 arguments[name] = self._readers[name](name, value)
         return self._jitted(**arguments)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
-        # A pytree, as Equinox's bound methods are, at a tenth of their cost to create.
-        return self if instance is None else jax.tree_util.Partial(self, instance)
-
-    def __reduce__(self) -> str:
-        return self.__qualname__  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def compiled(*static: str) -> Callable[[Function], Function]:
@@ -181,6 +255,7 @@ def broadcast_batches(**shapes: Shape) -> Shape:
 
 def as_vectors(name: str, x: Any, dim: int, batch_shape: Shape = ()) -> Array:
     """`x` as vectors of length `dim` whose batch fits `batch_shape`; a scalar fills a vector."""
+    check_array(name, x)
     x = jnp.asarray(x)
     if x.ndim == 0:
         return jnp.broadcast_to(x, (dim,))
@@ -202,6 +277,7 @@ def as_mask(mask: Any, x: Float[Array, "... d"], batch_shape: Shape) -> Bool[Arr
 
 def check_matrix(name: str, x: Array, rows: int | None = None, columns: int | None = None) -> None:
     """Raises unless `x` is a batch of matrices with those of the two sizes that are given."""
+    check_array(name, x)
     if x.ndim < 2 or rows not in (None, x.shape[-2]) or columns not in (None, x.shape[-1]):
         expected = f"(..., {'n' if rows is None else rows}, {'k' if columns is None else columns})"
         remedy = (
@@ -214,6 +290,7 @@ def check_matrix(name: str, x: Array, rows: int | None = None, columns: int | No
 
 def check_square(name: str, x: Array) -> None:
     """Raises unless `x` is a batch of square matrices."""
+    check_array(name, x)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         remedy = (
             "For variances use `Diagonal`"

@@ -95,3 +95,51 @@ def assert_close(actual, expected, tolerance=1e-9):
     assert actual.shape == expected.shape
     scale = np.abs(expected).max(initial=1)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+def kind_of(structure):
+    """The entry of KINDS that a structure belongs to."""
+    if isinstance(structure, gj.Inverse):
+        return f"{kind_of(structure.inverse())}.inverse"
+    return type(structure).__name__
+
+
+def dense_of(structure):
+    """The matrix that a structure's leaves stand for, in float64 and without gaussjax."""
+    if isinstance(structure, gj.Inverse):
+        return np.linalg.inv(dense_of(structure.inverse()))
+    leaves = {name: np.asarray(leaf, float) for name, leaf in vars(structure).items()}
+    matrix = leaves.get("matrix", 0)
+    if "diag" in leaves:
+        matrix = matrix + leaves["diag"][..., None] * np.eye(structure.dim)
+    for root in (leaves[name] for name in ("lower", "factor") if name in leaves):
+        matrix = matrix + root @ root.mT
+    return matrix
+
+
+def moments_of(gaussian):
+    """The mean and covariance that a Gaussian's leaves stand for, at its full batch shape."""
+    covariance = dense_of(gaussian.covariance)
+    if isinstance(gaussian, gj.MomentGaussian):
+        mean = np.asarray(gaussian.mean, float)
+    else:
+        mean = (covariance @ np.asarray(gaussian.shift, float)[..., None])[..., 0]
+    shape = (*gaussian.batch_shape, gaussian.dim)
+    return np.broadcast_to(mean, shape), np.broadcast_to(covariance, (*shape, gaussian.dim))
+
+
+def assert_all_close(actual, expected, tolerance=1e-9):
+    """`assert_close` for each named result, reading structures and Gaussians from their leaves."""
+    assert actual.keys() == expected.keys()
+    for name, value in actual.items():
+        if isinstance(value, gj.Structure):
+            value = dense_of(value)
+        elif isinstance(value, gj.Gaussian):
+            value = moments_of(value)
+        parts = (value, expected[name]) if isinstance(value, tuple) else ([value], [expected[name]])
+        try:
+            for part, right in zip(*parts, strict=True):
+                assert_close(part, right, tolerance)
+        except AssertionError as error:
+            error.add_note(f"in {name}")
+            raise

@@ -1,7 +1,8 @@
 """KL(N(a, P), N(b, Q)) = (tr(Q^-1 P) - d - log det(Q^-1 P) + (a - b)^T Q^-1 (a - b)) / 2.
 
 As written, the first three terms cancel when P is near Q. Each formula here subtracts the
-parameters first, so that a small divergence keeps its relative accuracy.
+parameters first, so that a small divergence keeps its relative accuracy. The low-rank one still
+subtracts the logs of r pivots, which leaves an absolute error of a few roundings for each.
 """
 
 import jax
@@ -17,6 +18,7 @@ from gaussjax.linalg.arrays import (
     eye_like,
     inner,
     padded,
+    quotient,
     total,
 )
 from gaussjax.linalg.orthogonal import lower_root
@@ -106,23 +108,34 @@ def _excess(p: Array, q: Array) -> Array:
     series = 0
     for power in range(8 if p.dtype == jnp.float32 else 18, 1, -1):
         series = 1 / power - change * series
-    return jnp.where(
-        jnp.abs(change) < _SERIES_RADIUS, change * change * series, (ratio - 1) - jnp.log(ratio)
-    )
+    direct = (ratio - 1) - _log_of(ratio, p, q)
+    return jnp.where(jnp.abs(change) < _SERIES_RADIUS, change * change * series, direct)
 
 
 @_excess.defjvp
 def _excess_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (p, q), (dp, dq) = primals, tangents
-    change = (p - q) / q
-    return _excess(p, q), change / p * dp - change / q * dq
+    change = quotient(p - q, q)
+    return _excess(p, q), change * quotient(1.0, p) * dp - change * quotient(1.0, q) * dq
 
 
+def _log_of(ratio: Array, p: Array, q: Array) -> Array:
+    """The log of `ratio` = p / q, which may have underflowed where its square root has not."""
+    is_lost = ratio < jnp.finfo(ratio.dtype).tiny
+    logarithm = jnp.log(jnp.where(is_lost, jnp.sqrt(p) / jnp.sqrt(q), ratio))
+    return jnp.where(is_lost, 2 * logarithm, logarithm)
+
+
+@jax.custom_jvp
 def _log_ratio(p: Array, q: Array) -> Array:
     """log(p / q), accurate relative to itself when p is near q."""
-    smaller = jnp.where(p < q, p, q)
-    signs = jnp.where(p < q, -1, 1).astype(p.dtype)
-    return signs * jnp.log1p(signs * (p - q) / smaller)
+    return jnp.where(p < q / 2, _log_of(p / q, p, q), jnp.log1p((p - q) / q))
+
+
+@_log_ratio.defjvp
+def _log_ratio_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    (p, q), (dp, dq) = primals, tangents
+    return _log_ratio(p, q), dp * quotient(1.0, p) - dq * quotient(1.0, q)
 
 
 @jax.custom_jvp

@@ -10,7 +10,17 @@ from gaussjax.gaussians import products
 from gaussjax.gaussians.density import centred_log_prob, log_density
 from gaussjax.gaussians.gaussian import Gaussian, Update
 from gaussjax.gaussians.moments import sample_moments
-from gaussjax.inputs import Values, as_vectors, broadcast_batches, check_matrix, compiled, floats
+from gaussjax.inputs import (
+    Values,
+    as_size,
+    as_vectors,
+    broadcast_batches,
+    check_array,
+    check_matrix,
+    compiled,
+    floats,
+    method,
+)
 from gaussjax.linalg.arrays import Scalar, Vector, matvec, total
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import add_semidefinite, as_cholesky, as_structure
@@ -20,6 +30,7 @@ from gaussjax.structures.structure import Structure
 
 
 def _read_parameters(names: tuple[str, str], vector: Array, matrix: Structure | Array) -> tuple:
+    check_array(names[0], vector)
     matrix = as_structure(names[1], matrix, vector.shape[-1] if vector.ndim else None)
     if vector.ndim == 0:
         with jax.ensure_compile_time_eval():
@@ -90,6 +101,7 @@ class MomentGaussian(Gaussian):
         return self.unchecked(rest.take(self.mean) + shift, covariance)
 
     def _affine(self, matrix: Array, offset: Array | float) -> Self:
+        check_array("matrix", matrix)
         if matrix.ndim == 0:
             mean, covariance = matrix * self.mean, self.covariance.scaled(matrix)
         else:
@@ -146,6 +158,7 @@ class NaturalGaussian(Gaussian):
         *,
         validate: bool = True,
     ):
+        check_array("log_scale", log_scale)
         *parameters, self.log_scale = floats(shift=shift, precision=precision, log_scale=log_scale)
         self.shift, self.precision = _read_parameters(("shift", "precision"), *parameters)
         broadcast_batches(
@@ -160,7 +173,7 @@ class NaturalGaussian(Gaussian):
     def flat(cls, dim: int) -> "NaturalGaussian":
         """The constant function 1 in `dim` dimensions."""
         # The narrowest width, so that it takes on that of whatever it multiplies.
-        zeros = jnp.zeros((dim, dim), jnp.float32)
+        zeros = jnp.zeros((as_size("dim", dim),) * 2, jnp.float32)
         return cls(0.0, zeros, validate=False)
 
     @property
@@ -199,9 +212,10 @@ class NaturalGaussian(Gaussian):
         """The same function, scaled to integrate to 1."""
         return self.unchecked(self.shift, self.precision, -_log_volume(self.shift, self.precision))
 
+    @method
     def embed(self, indices: Indices, dim: int) -> Self:
         """This function of x[`indices`], as a function of an x with `dim` coordinates."""
-        partition = partition_of(indices, dim)
+        partition = partition_of(indices, as_size("dim", dim))
         if partition.chosen.size != self.dim:
             raise ValueError(
                 f"`indices` must name {self.dim} coordinates, got {partition.chosen.size}. Give "
@@ -229,6 +243,7 @@ class NaturalGaussian(Gaussian):
     @compiled()
     def __pow__(self, power: Values) -> Self:
         """The function to any real power: g, h and K are multiplied by it."""
+        check_array("power", power)
         broadcast_batches(self=self.batch_shape, power=power.shape)
         precision = products.entrywise(self.precision).map_leaves(
             lambda leaf, ndim: leaf * power.reshape(power.shape + (1,) * ndim)

@@ -1,7 +1,7 @@
 """The calls that both forms of a Gaussian share, written once in terms of mean and covariance."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 import equinox as eqx
@@ -12,8 +12,18 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gaussjax.gaussians import chi, divergence
 from gaussjax.gaussians.density import LOG_TWO_PI, centred_log_prob, count, deviation, log_density
 from gaussjax.gaussians.wasserstein import bures_squared
-from gaussjax.inputs import Shape, Values, as_mask, as_vectors, broadcast_batches, compiled
-from gaussjax.linalg.arrays import Vector, safe_sqrt, squared_norm, total
+from gaussjax.inputs import (
+    Shape,
+    Values,
+    as_mask,
+    as_size,
+    as_vectors,
+    broadcast_batches,
+    check_array,
+    compiled,
+    method,
+)
+from gaussjax.linalg.arrays import Vector, nan_unless, safe_sqrt, squared_norm, total
 from gaussjax.linalg.sampling import standard_normal
 from gaussjax.linalg.spectral import eigh
 from gaussjax.structures.conversion import as_diagonal
@@ -132,10 +142,12 @@ class Gaussian(Validated):
         t = self._vectors("t", t)
         return total(t * (self.mean + self.covariance.matvec(t) / 2))
 
+    @method
     def marginal(self, indices: Indices) -> Self:
         """The Gaussian of the coordinates `indices`, in that order, in the same form."""
         return self._marginal(partition_of(indices, self.dim))
 
+    @method
     def condition(self, indices: Indices, values: Values) -> Self:
         """The Gaussian of the other coordinates, ascending, given x[`indices`] = `values`.
 
@@ -205,7 +217,7 @@ class Gaussian(Validated):
         self, k: int | None = None
     ) -> tuple[Float[Array, "... k"], Float[Array, "... d k"]]:
         """The k largest variances, descending, and their unit directions as columns."""
-        if not 0 <= (k := self.dim if k is None else k) <= self.dim:
+        if (k := self.dim if k is None else as_size("k", k)) > self.dim:
             raise ValueError(f"`k` must lie in [0, {self.dim}], got {k}. Omit it for all axes.")
         if diagonal := as_diagonal(self.covariance):
             order = jnp.argsort(-diagonal.diag)[..., :k]
@@ -214,17 +226,19 @@ class Gaussian(Validated):
         else:
             variances, axes = eigh(self.covariance.to_dense())
             variances, axes = jnp.maximum(variances[..., :k], 0), axes[..., :k]
-        return self._batched(variances, 1), self._batched(axes, 2)
+        # An eigensolver succeeds on any matrix, and would make a bad one look plausible.
+        is_valid = jax.lax.stop_gradient(self.to_moment()).is_valid()[..., None]
+        return nan_unless(is_valid, variances), nan_unless(is_valid[..., None], axes)
 
     @compiled()
     def mass_within(self, radius: Values) -> Float[Array, "..."]:
         """The probability that a draw's Mahalanobis distance is at most `radius`."""
-        return chi.mass_within(radius, self.dim)
+        return self._for_each("radius", radius, chi.mass_within)
 
     @compiled()
     def radius_of(self, mass: Values) -> Float[Array, "..."]:
         """The Mahalanobis radius that holds probability `mass`."""
-        return chi.radius_of(mass, self.dim)
+        return self._for_each("mass", mass, chi.radius_of)
 
     @abc.abstractmethod
     def to_moment(self) -> "MomentGaussian":
@@ -258,6 +272,11 @@ class Gaussian(Validated):
 
     def _vectors(self, name: str, x: Array) -> Vector:
         return as_vectors(name, x, self.dim, self.batch_shape)
+
+    def _for_each(self, name: str, x: Array, function: Callable[[Array, int], Array]) -> Array:
+        check_array(name, x)
+        shape = broadcast_batches(**{"self": self.batch_shape, name: x.shape})
+        return jnp.broadcast_to(function(x, self.dim), shape)
 
     def _batched(self, x: Array, event_ndim: int) -> Array:
         return jnp.broadcast_to(x, self.batch_shape + x.shape[x.ndim - event_ndim :])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float
 
 Matrix = Float[Array, "... rows columns"]
@@ -94,6 +95,21 @@ def symmetric_part(a: Square) -> Square:
 def safe_sqrt(x: Array) -> Array:
     """The square root, with derivative zero at zero, where the rank must not change."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+@jax.custom_jvp
+def quotient(a: Array | float, b: Array) -> Array:
+    """a / b. JAX's own derivative squares b, which leaves the range of float32 for a variance."""
+    return a / b
+
+
+@functools.partial(quotient.defjvp, symbolic_zeros=True)
+def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    (a, b), (da, db) = primals, tangents
+    # Products with the reciprocal, as XLA would turn a / b / b into a / b^2.
+    result, reciprocal = quotient(a, b), quotient(1.0, b)
+    change = 0 if isinstance(da, SymbolicZero) else da * reciprocal
+    return result, change if isinstance(db, SymbolicZero) else change - result * (db * reciprocal)
 
 
 def nan_unless(valid: Bool[Array, "..."], x: Array) -> Array:

@@ -3,7 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -18,6 +17,8 @@ from gaussjax.linalg.arrays import (
     diagonal,
     diagonal_matrix,
     eps,
+    eye_like,
+    gram,
     lower_blocks,
     matmul,
     padded,
@@ -78,18 +79,11 @@ def conditional_root(given: Matrix, other: Matrix) -> Conditional:
     return Conditional.split(decompose(lower_blocks([[given], [other]]), regular=k)[0], k)
 
 
-@jax.custom_jvp
 def root_of_sum(diag: Vector, root: Matrix) -> Square:
     """The triangular root of a definite diag(d) + R R^T, differentiable where d is zero."""
-    return lower_root(beside(root, diagonal_matrix(safe_sqrt(diag))))
-
-
-@root_of_sum.defjvp
-def _root_of_sum_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
-    (diag, root), (ddiag, droot) = primals, tangents
-    lower = root_of_sum(diag, root)
-    change = diagonal_matrix(ddiag) + 2 * symmetric_part(matmul(droot, root.mT))
-    return lower, cholesky_tangent(lower, change)
+    if diag.size == 0 or root.size == 0:
+        return diagonal_matrix(safe_sqrt(diag)) + gram(root)
+    return _root_of_sum(diag[..., None], root)[0]
 
 
 def rotation(root: Matrix) -> Square:
@@ -154,6 +148,10 @@ def _rotate(target: Target, root: Matrix) -> list[Array]:
     return [jnp.where(padded(pivots, after=width - d) < 0, -transform, transform)]
 
 
+def _find_root_of_sum(target: Target, diag: Matrix, root: Matrix) -> list[Array]:
+    return orthogonalize(target, beside(root, diagonal_matrix(jnp.sqrt(diag[..., 0]))))[:1]
+
+
 def _square_like(root: Matrix, size: int) -> Square:
     return jnp.broadcast_to(root[..., :1, :1], (*root.shape[:-2], size, size))
 
@@ -162,13 +160,29 @@ _decompose = Kernel(
     "decompose", orthogonalize, lambda root, regular: [_square_like(root, root.shape[-2]), root]
 )
 _rotation = Kernel("rotation", _rotate, lambda root: [_square_like(root, root.shape[-1])])
+_root_of_sum = Kernel(
+    "root_of_sum", _find_root_of_sum, lambda diag, root: [_square_like(root, root.shape[-2])]
+)
+
+
+@_root_of_sum.defjvp
+def _root_of_sum_jvp(
+    diag: Matrix, root: Matrix, ddiag: Matrix | None, droot: Matrix | None
+) -> tuple:
+    (lower,) = _root_of_sum(diag, root)
+    change = jnp.zeros_like(lower) if ddiag is None else diagonal_matrix(ddiag[..., 0])
+    if droot is not None:
+        change = change + 2 * symmetric_part(matmul(droot, root.mT))
+    return [lower], [cholesky_tangent(lower, change)]
 
 
 @_decompose.defjvp
 def _decompose_jvp(root: Matrix, tangent: Matrix, regular: int) -> tuple[list[Array], list[Array]]:
     lower, basis = decompose(root, regular)
     live = live_rows(lower, regular)
-    change = matmul(tangent, basis.mT)
+    # The basis is orthonormal only to eps * cond, so project out one row after another.
+    overlaps = jnp.tril(gram(basis), -1) + eye_like(lower)
+    change = solve_lower(overlaps, matmul(basis, tangent.mT)).mT
     dlower = change - matmul(lower, _spin(lower, change, live))
     unexplained = jnp.where(live[..., None], tangent - matmul(dlower, basis), 0)
     return [lower, basis], [dlower, solve_lower(_regularized(lower, live), unexplained)]

@@ -1,7 +1,8 @@
 """Kernels: JAX primitives that are compiled knowing their whole batch and their platform.
 
 A Python function under `vmap` sees one element, and cannot tell that thousands of small matrices
-want another algorithm than one does. A primitive's lowering can.
+want another algorithm than one does. A primitive's lowering can. A primitive also keeps its
+derivative rule, which `jax.custom_jvp` loses when a `scan` is differentiated twice.
 """
 
 import functools
@@ -108,6 +109,18 @@ class Kernel:
 
         ad.primitive_transposes[self.primitive] = transpose
         return rule
+
+
+def with_tangent(name: str, rule: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
+    """The identity on matrices, with the derivative `rule(matrix, tangent)`."""
+    kernel = Kernel(name, lambda target, matrix: [matrix], lambda matrix: [matrix])
+
+    @kernel.defjvp
+    def jvp(matrix: Array, tangent: Array) -> tuple[list[Array], list[Array]]:
+        (matrix,) = kernel(matrix)
+        return [matrix], [rule(matrix, tangent)]
+
+    return lambda matrix: kernel(matrix)[0]
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from gaussjax.linalg.arrays import (
     symmetric_part,
 )
 from gaussjax.linalg.orthogonal import orthogonalize, straightened
-from gaussjax.linalg.primitive import Kernel, Target
+from gaussjax.linalg.primitive import Kernel, Target, with_tangent
 from gaussjax.linalg.triangular import factorize, half_lower, invert, symmetrized
 
 # A pivot below this many roundings of its scale counts as zero.
@@ -134,6 +134,7 @@ def _find_cleared(target: Target, scales: Array, pivot_ratios: Array, schur: Squ
 
 _root = Kernel("root", _find_root, lambda matrix, triangular, inverse: [matrix] * (1 + inverse))
 _clear = Kernel("clear_rounding", _find_cleared, lambda scales, pivot_ratios, schur: [schur])
+_as_triangular = with_tangent("as_triangular", straightened)
 
 
 @_root.defjvp
@@ -149,13 +150,3 @@ def _root_jvp(matrix: Square, tangent: Square, triangular: bool, inverse: bool) 
 @_clear.defjvp
 def _clear_jvp(scales: Array, ratios: Array, schur: Square, *tangents: Array | None) -> tuple:
     return _clear(scales, ratios, schur), [tangents[-1]]
-
-
-@jax.custom_jvp
-def _as_triangular(lower: Square) -> Square:
-    return lower
-
-
-@_as_triangular.defjvp
-def _as_triangular_jvp(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
-    return primals[0], straightened(primals[0], tangents[0])

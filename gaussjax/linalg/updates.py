@@ -102,18 +102,23 @@ def observe_root(
     k, d = loadings.shape[-2:]
     if _is_direct(d, k):
         return conditional_root(beside(loadings, noise_root), lower)
-    lower = _in_whole_panels(lower)
+    # The rotations keep the signs of the pivots, so make them positive first.
+    signs = jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.dtype)[..., None, :]
+    lower = _in_whole_panels(lower * signs)
     size = lower.shape[-1]
-    loadings = padded(loadings, after=size - d)
+    loadings = padded(loadings * signs, after=size - d)
     lower, loadings, given = broadcast_matrices(lower, loadings, lower_root(noise_root))
     rows = jnp.arange(size)[:, None]
 
     # From the last panel to the first, so that no column gains entries above its diagonal.
     def step(done: Array, state: Conditional) -> Conditional:
         start = size - (done + 1) * _PANEL
-        top = beside(lax.dynamic_slice_in_dim(loadings, start, _PANEL, -1), state.given)
-        transform = rotation(lower_blocks([[top], [jnp.eye(_PANEL, dtype=lower.dtype)]]))
-        columns = beside(lax.dynamic_slice_in_dim(state.rest, start, _PANEL, -1), state.cross)
+        # Noise columns go first: a zero row must not take one of the panel's as its pivot.
+        top = beside(state.given, lax.dynamic_slice_in_dim(loadings, start, _PANEL, -1))
+        transform = rotation(
+            lower_blocks([[top], [jnp.eye(_PANEL, k + _PANEL, k, dtype=lower.dtype)]])
+        )
+        columns = beside(state.cross, lax.dynamic_slice_in_dim(state.rest, start, _PANEL, -1))
         columns = matmul(columns, transform)
         panel = jnp.where(rows >= start + jnp.arange(_PANEL), columns[..., k:], 0)
         return Conditional(

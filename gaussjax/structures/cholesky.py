@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, check_square, compiled, floats
+from gaussjax.inputs import Values, check_square, compiled, float_arrays
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -29,6 +29,7 @@ from gaussjax.linalg.orthogonal import (
     lower_root,
     root_of_sum,
 )
+from gaussjax.linalg.primitive import with_tangent
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.linalg.updates import add_gram, subtract_gram
 from gaussjax.structures.factor import Factor, TriangularFactor
@@ -45,7 +46,7 @@ class Cholesky(Structure):
     event_ndims: ClassVar = {"lower": 2}
 
     def __init__(self, lower: Values):
-        (lower,) = floats(lower=lower)
+        (lower,) = float_arrays(lower=lower)
         lower = lower.reshape(1, 1) if lower.ndim == 0 else lower
         check_square("lower", lower)
         with jax.ensure_compile_time_eval():
@@ -132,17 +133,13 @@ def _regress(parts: Conditional, x: Vector) -> tuple[Vector, Structure]:
     return matvec(parts.cross, whitened), Cholesky.unchecked(parts.rest)
 
 
-@jax.custom_jvp
-def _read(lower: Square) -> Square:
-    """L, with no derivative above the diagonal, so that a gradient step keeps it triangular.
+def _lower_tangent(lower: Square, tangent: Square) -> Square:
+    """No derivative above the diagonal, so that a gradient step keeps L triangular.
 
     Rows with no pivot are exempt: a singular factor cannot follow every change triangularly.
     """
-    return lower
-
-
-@_read.defjvp
-def _read_jvp(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
-    (lower,), (tangent,) = primals, tangents
     keep = jnp.tri(lower.shape[-1], dtype=bool) | ~live_rows(lower)[..., None]
-    return lower, jnp.where(keep, tangent, 0)
+    return jnp.where(keep, tangent, 0)
+
+
+_read = with_tangent("read_lower", _lower_tangent)

@@ -19,6 +19,12 @@ from gaussjax.structures.structure import Structure
 def as_structure(name: str, value: Structure | Array, dim: int | None) -> Structure:
     """A scalar as that multiple of the identity, and an array of two or more axes as `Dense`."""
     if not isinstance(value, Structure):
+        if not hasattr(value, "ndim"):
+            got = "None" if value is None else type(value).__name__
+            raise ValueError(
+                f"`{name}` must be a matrix, a scalar or a structure, got {got}. For a Gaussian's "
+                "matrix, pass its `covariance` or `precision`."
+            )
         if value.ndim == 0:
             with jax.ensure_compile_time_eval():
                 return Diagonal.unchecked(jnp.broadcast_to(value, (1 if dim is None else dim,)))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, check_square, compiled, floats
+from gaussjax.inputs import Values, check_square, compiled, float_arrays
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -42,7 +42,7 @@ class Dense(Structure):
     event_ndims: ClassVar = {"matrix": 2}
 
     def __init__(self, matrix: Values):
-        (matrix,) = floats(matrix=matrix)
+        (matrix,) = float_arrays(matrix=matrix)
         self.matrix = matrix.reshape(1, 1) if matrix.ndim == 0 else matrix
         check_square("matrix", self.matrix)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, compiled, floats
+from gaussjax.inputs import Values, compiled, float_arrays
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -15,6 +15,7 @@ from gaussjax.linalg.arrays import (
     Vector,
     diagonal_matrix,
     nan_unless,
+    quotient,
     safe_sqrt,
     total,
 )
@@ -39,13 +40,13 @@ class _DiagonalFactor(Factor):
         return self._diag
 
     def inverse_diagonal(self) -> Vector:
-        return 1 / self._diag
+        return quotient(1.0, self._diag)
 
     def inverse_multiply(self, columns: Matrix) -> Matrix:
-        return columns / self._diag[..., None]
+        return quotient(columns, self._diag[..., None])
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
-        return total(x / self._diag * x)
+        return total(quotient(x, self._diag) * x)
 
     def inverse_expansion(self) -> Expansion:
         return Expansion.of(self.inverse_diagonal())
@@ -59,14 +60,14 @@ class Diagonal(Structure):
     event_ndims: ClassVar = {"diag": 1}
 
     def __init__(self, diag: Values):
-        (diag,) = floats(diag=diag)
+        (diag,) = float_arrays(diag=diag)
         self.diag = diag if diag.ndim else diag[None]
 
     @classmethod
     def from_stddev(cls, stddev: Values) -> "Diagonal":
         """diag(`stddev`^2)."""
         with jax.ensure_compile_time_eval():
-            return cls(jnp.square(*floats(stddev=stddev)))
+            return cls(jnp.square(*float_arrays(stddev=stddev)))
 
     @property
     def dim(self) -> int:

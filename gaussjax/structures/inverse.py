@@ -13,6 +13,7 @@ from gaussjax.linalg.arrays import (
     Vector,
     eye_like,
     matmul,
+    quotient,
     symmetric_part,
 )
 from gaussjax.linalg.triangular import cholesky, solve_lower
@@ -34,7 +35,7 @@ class InverseFactor(Factor):
         return self.inner.apply(columns, not transpose)
 
     def pivots(self) -> Vector:
-        return 1 / self.inner.pivots()
+        return quotient(1.0, self.inner.pivots())
 
     def logdet(self) -> Scalar:
         return -self.inner.logdet()

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, as_vectors, check_matrix, compiled, floats
+from gaussjax.inputs import (
+    Values,
+    as_vectors,
+    broadcast_batches,
+    check_matrix,
+    compiled,
+    float_arrays,
+)
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -43,10 +50,11 @@ class LowRank(Structure):
     event_ndims: ClassVar = {"diag": 1, "factor": 2}
 
     def __init__(self, diag: Values, factor: Values):
-        diag, self.factor = floats(diag=diag, factor=factor)
+        diag, self.factor = float_arrays(diag=diag, factor=factor)
         check_matrix("factor", self.factor, rows=diag.shape[-1] if diag.ndim else None)
+        broadcast_batches(diag=diag.shape[:-1], factor=self.factor.shape[:-2])
         with jax.ensure_compile_time_eval():
-            self.diag = as_vectors("diag", diag, self.factor.shape[-2], self.factor.shape[:-2])
+            self.diag = as_vectors("diag", diag, self.factor.shape[-2])
 
     @property
     def dim(self) -> int:

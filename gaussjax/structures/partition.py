@@ -73,12 +73,14 @@ class Partition(eqx.Module):
 def partition_of(indices: Indices, dim: int) -> Partition:
     """Reads `indices` into `range(dim)`."""
     if isinstance(indices, slice):
-        if is_traced((indices.start, indices.stop, indices.step)):
+        try:
+            positions = range(dim)[indices]
+        except TypeError:
             raise ValueError(
-                "A slice in `indices` needs Python integers, since it sets a shape. For a traced "
-                "start, pass `start + jnp.arange(size)`."
-            )
-        return _sliced(range(dim)[indices], dim)
+                "A slice in `indices` needs Python integers, since it sets a shape; got "
+                f"{indices}. For a traced start, pass `start + jnp.arange(size)`."
+            ) from None
+        return _sliced(positions, dim)
     if isinstance(indices, list | tuple) and all(type(index) is int for index in indices):
         return _listed(tuple(indices), dim)
     array = to_array("indices", indices)
@@ -131,6 +133,6 @@ def _traced(indices: Int[Array, " k"], dim: int) -> Partition:
     indices = indices.astype(int)
     positions = jnp.where(indices < 0, indices + dim, indices)
     is_chosen = jnp.zeros(dim, bool).at[positions].set(True, mode="drop")
-    is_valid = (is_chosen.sum() == len(indices)) & (positions >= 0).all()
+    is_valid = (is_chosen.sum() == len(indices)) & ((positions >= 0) & (positions < dim)).all()
     rest = jnp.flatnonzero(~is_chosen, size=dim - len(indices))
     return Partition(Index(positions), Index(rest), is_valid)
