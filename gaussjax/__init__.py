@@ -10,6 +10,7 @@ from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.structure import Structure
 from gaussjax.systems.linear import LinearGaussian
+from gaussjax.systems.state_space import Filtered, Smoothed, StateSpaceModel
 from gaussjax.training.fit import Fit, fit
 from gaussjax.training.natural_gradient import natural_gradient_step
 from gaussjax.training.unconstrain import Builder, unconstrain
@@ -19,6 +20,7 @@ __all__ = [
     "Cholesky",
     "Dense",
     "Diagonal",
+    "Filtered",
     "Fit",
     "Gaussian",
     "Inverse",
@@ -26,6 +28,8 @@ __all__ = [
     "LowRank",
     "MomentGaussian",
     "NaturalGaussian",
+    "Smoothed",
+    "StateSpaceModel",
     "Structure",
     "Update",
     "fit",

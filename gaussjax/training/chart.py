@@ -14,7 +14,6 @@ from jaxtyping import Array, PyTree
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.linalg.arrays import Matrix, gram, matmul, symmetric_part
 from gaussjax.linalg.triangular import cholesky
-from gaussjax.module import Batched
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
@@ -34,7 +33,7 @@ class Step(NamedTuple):
 
 
 def _is_module(node: Any) -> bool:
-    return isinstance(node, Batched)
+    return isinstance(node, Structure | MomentGaussian | NaturalGaussian | LinearGaussian)
 
 
 def origin(tree: PyTree) -> Step:

@@ -1,7 +1,6 @@
 """Minimising a loss over Gaussians, models and arrays, in compiled runs of steps."""
 
 import hashlib
-import operator
 import time
 import warnings
 from collections.abc import Callable
@@ -17,8 +16,10 @@ from tqdm.auto import tqdm
 
 from gaussjax.inputs import is_traced
 from gaussjax.structures.low_rank import LowRank
+from gaussjax.training.adam import DecayingAdam
 from gaussjax.training.coordinates import is_stored
-from gaussjax.training.methods import DecayingAdam, Given, Method, RestartedLBFGS, select
+from gaussjax.training.lbfgs import RestartedLBFGS
+from gaussjax.training.methods import Given, Method, select
 from gaussjax.training.parameters import as_parameters, scalar_loss
 from gaussjax.training.unconstrain import to_free
 
@@ -77,14 +78,14 @@ def fit(
         key: step i passes `jax.random.fold_in(key, i)` to the loss.
         progress: whether to show a bar. By default, on long runs in a terminal or notebook.
     """
-    _check_arguments(loss, optimizer, steps)
+    _check_arguments(loss, optimizer, steps, key)
     params, constants = eqx.partition(as_parameters("init", init), eqx.is_inexact_array)
     free = to_free("init", params)
     _check_factors(params)
     if optimizer is not None:
         method, point = Given(optimizer, key is None), free
     else:
-        method = RestartedLBFGS() if key is None else DecayingAdam(np.int32(max(steps, 1)))  # pyright: ignore[reportArgumentType]
+        method = RestartedLBFGS() if key is None else DecayingAdam(jnp.int32(max(steps, 1)))
         point = params
     problem = _Problem(loss, constants, key)
     state, version = _start(method, point), _fingerprint(problem, params)
@@ -114,7 +115,7 @@ def _run(
             affordable = length * _SECONDS_PER_RUN / (time.perf_counter() - began + 1e-6)
             length = int(np.clip(affordable, 1, _LONGEST_RUN))
     _report(losses)
-    return state, jnp.asarray(losses[:steps])
+    return state, jax.device_put(losses[:steps])
 
 
 def _report(losses: np.ndarray) -> None:
@@ -202,7 +203,7 @@ def _fingerprint(problem: _Problem, params: PyTree) -> str | None:
     return digest.hexdigest()
 
 
-def _check_arguments(loss: Any, optimizer: Any, steps: Any) -> None:
+def _check_arguments(loss: Any, optimizer: Any, steps: Any, key: Any) -> None:
     if not callable(loss):
         raise ValueError(
             f"`loss` must be a function, got {type(loss).__name__}. Call `fit(loss, init, ...)`."
@@ -211,8 +212,10 @@ def _check_arguments(loss: Any, optimizer: Any, steps: Any) -> None:
         raise ValueError(
             f"`optimizer` must be an optax optimiser, such as `optax.adam(0.01)`; got {optimizer}."
         )
-    if not isinstance(steps, int | np.integer) or operator.index(steps) < 0:
+    if not isinstance(steps, int | np.integer) or steps < 0:
         raise ValueError(f"`steps` must be a non-negative Python integer, got {steps!r}.")
+    if not (key is None or eqx.is_array(key)):
+        raise ValueError(f"`key` must be a random key, such as `jax.random.key(0)`; got {key!r}.")
 
 
 def _check_factors(params: PyTree) -> None:

@@ -54,6 +54,18 @@ class Builder(eqx.Module):
             for shape, constant in zip(self.shapes, self.constants, strict=True)
         )
 
+    def __reduce__(self) -> tuple:
+        # A pickled outline would hold copies of Equinox's sentinels, and so compare unequal.
+        return _restore, (
+            self.outline.unflatten([0] * len(self.shapes)),
+            self.shapes,
+            self.constants,
+        )
+
+
+def _restore(skeleton: PyTree, shapes: tuple, constants: tuple) -> Builder:
+    return Builder(jax.tree.structure(skeleton), shapes, constants)
+
 
 def unconstrain(tree: PyTree) -> tuple[Float[Array, " size"], Builder]:
     """A vector of free parameters, and a function `build` with `build(vector)` equal to `tree`.
