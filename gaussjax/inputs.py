@@ -38,7 +38,7 @@ def to_array(name: str, value: Values) -> Array | np.ndarray:
         return value
     try:
         if isinstance(value, np.ma.MaskedArray):
-            return value.astype(np.result_type(value.dtype, np.float32)).filled(np.nan)
+            return np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
         array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
         if array.dtype != object:
             return array
@@ -147,7 +147,7 @@ def _mask(name: str, value: Values) -> Any:
     array = (
         to_array(name, value) if isinstance(value, jax.Array | list | tuple) else np.asarray(value)
     )
-    if array.dtype == object and all(isinstance(entry, bool | np.bool_) for entry in array.flat):
+    if array.dtype == object and all(isinstance(entry, bool | np.bool_) for entry in array.ravel()):
         array = array.astype(bool)
     if array.dtype != bool:
         raise ValueError(

@@ -86,7 +86,9 @@ class Batched(eqx.Module):
 
 def _check_index(index: tuple[Any, ...], shape: Shape) -> None:
     # NumPy raises where JAX would clamp. Zeros stand in for traced indices.
-    known = tuple(np.zeros(part.shape, part.dtype) if is_traced(part) else part for part in index)
+    known: Any = tuple(
+        np.zeros(part.shape, part.dtype) if is_traced(part) else part for part in index
+    )
     try:
         np.broadcast_to(False, shape)[known]
     except IndexError as error:

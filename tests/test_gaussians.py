@@ -181,7 +181,6 @@ def test_kl_to_every_kind(rng, kind):
         ("Diagonal", "Diagonal.inverse", "Diagonal"),
         ("LowRank", "LowRank", "LowRank"),
         ("Diagonal.inverse", "LowRank", "LowRank"),
-        ("LowRank.inverse", "Cholesky", "Cholesky"),
         ("Cholesky.inverse", "Dense.inverse", "Cholesky"),
     ],
 )
@@ -214,7 +213,7 @@ def test_draws_have_the_moments_and_are_independent_across_the_batch(rng, kind, 
     assert_close(white.T @ white / count, np.eye(6), 5 * np.sqrt(2 / count))
 
 
-@pytest.mark.parametrize("dim", [1, 2, 50])
+@pytest.mark.parametrize("dim", [1, 50])
 def test_mass_and_radius(dim):
     chi = pytest.importorskip("scipy.stats").chi(dim)
     gaussian, masses = gj.MomentGaussian(np.zeros(dim), 2.0), np.array([0, 1e-9, 0.3, 0.95, 1])

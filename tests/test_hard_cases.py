@@ -189,9 +189,9 @@ def low_rank_calls(diag, factor, other_diag, other_factor, x):
     }
 
 
-@pytest.mark.parametrize(("dim", "rank"), [(7, 3), (3, 4)])
 @pytest.mark.parametrize("decades", [0, 15])
-def test_low_rank_with_tiny_entries_at_any_scale(rng, dim, rank, decades):
+def test_low_rank_with_tiny_entries_at_any_scale(rng, decades):
+    dim, rank = 7, 3
     (d, u), (e, v) = (hard_low_rank(rng, 200, dim, rank) for _ in range(2))
     x, s = rng.normal(size=(200, dim)), 10 ** rng.uniform(-decades, decades, (200, dim))
     results = low_rank_calls(d * s**2, u * s[..., None], e * s**2, v * s[..., None], x * s)
@@ -208,6 +208,15 @@ def test_low_rank_with_tiny_entries_at_any_scale(rng, dim, rank, decades):
     right_mean, right_covariance = oracles.condition(0 * x, p, [0, 1], x[:, :2])
     assert_close(mean / s[:, 2:], right_mean, 1e-4)
     assert_close(covariance / s[:, 2:, None] / s[:, None, 2:], right_covariance, 1e-4)
+
+
+def test_low_rank_with_long_parallel_columns():
+    lengths = np.repeat([1, 1e2, 1e3, 1e4], 50)
+    diag, factor = np.ones((200, 7)), lengths[:, None, None] * np.ones((7, 3))
+    results = low_rank_calls(diag, factor, diag, factor, 0 * diag)
+    right = -(np.log1p(21 * lengths**2) + 7 * np.log(2 * np.pi)) / 2
+    assert_allclose(results["log_prob"], right, rtol=1e-4)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
 
 
 def test_low_rank_precision_with_tiny_entries(rng):

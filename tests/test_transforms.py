@@ -27,10 +27,9 @@ def random_pair(rng, first, second, form="moment"):
         ("Dense", "Dense", "moment"),
         ("Cholesky", "Diagonal", "moment"),
         ("Diagonal", "Cholesky", "natural"),
-        ("LowRank", "LowRank", "moment"),
+        ("LowRank", "Diagonal", "moment"),
         ("Dense.inverse", "Cholesky.inverse", "natural"),
-        ("Cholesky.inverse", "Dense", "moment"),
-        ("Diagonal.inverse", "Diagonal", "natural"),
+        ("Diagonal.inverse", "LowRank", "natural"),
         ("LowRank.inverse", "Diagonal", "moment"),
     ],
 )

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from gaussjax.inputs import Values, check_matrix, compiled
@@ -28,7 +29,7 @@ from gaussjax.linalg.arrays import (
 )
 from gaussjax.linalg.primitive import Kernel, Target
 from gaussjax.linalg.schedule import in_lanes, in_library, suits_lanes
-from gaussjax.linalg.triangular import cholesky_tangent, solve_lower
+from gaussjax.linalg.triangular import cholesky_tangent, factorize, solve_lower
 
 
 @compiled()
@@ -84,6 +85,11 @@ def root_of_sum(diag: Vector, root: Matrix) -> Square:
     if diag.size == 0 or root.size == 0:
         return diagonal_matrix(safe_sqrt(diag)) + gram(root)
     return _root_of_sum(diag[..., None], root)[0]
+
+
+def capacitance_root(rows: Matrix) -> Square:
+    """The triangular root of I + R R^T, for a very wide R."""
+    return _capacitance_root(rows)[0] if rows.size else eye_like(rows) + gram(rows)
 
 
 def rotation(root: Matrix) -> Square:
@@ -152,6 +158,21 @@ def _find_root_of_sum(target: Target, diag: Matrix, root: Matrix) -> list[Array]
     return orthogonalize(target, beside(root, diagonal_matrix(jnp.sqrt(diag[..., 0]))))[:1]
 
 
+def _find_capacitance_root(target: Target, rows: Matrix) -> list[Array]:
+    matrix = eye_like(rows) + gram(rows)
+    lower = factorize(target, matrix)
+    if target.partitioned:  # A branch would make the devices wait for one another.
+        return [lower]
+    # Beside long rows that are nearly parallel, the product rounds the identity away.
+    is_sound = (diagonal(lower) ** 2 > eps(rows) ** 0.5 * diagonal(matrix)).all(-1)
+
+    def without_the_product(lower: Square) -> Square:
+        careful = orthogonalize(target, beside(rows, eye_like(rows)))[0]
+        return jnp.where(is_sound[..., None, None], lower, careful)
+
+    return [lax.cond(is_sound.all(), lambda lower: lower, without_the_product, lower)]
+
+
 def _square_like(root: Matrix, size: int) -> Square:
     return jnp.broadcast_to(root[..., :1, :1], (*root.shape[:-2], size, size))
 
@@ -163,6 +184,15 @@ _rotation = Kernel("rotation", _rotate, lambda root: [_square_like(root, root.sh
 _root_of_sum = Kernel(
     "root_of_sum", _find_root_of_sum, lambda diag, root: [_square_like(root, root.shape[-2])]
 )
+_capacitance_root = Kernel(
+    "capacitance_root", _find_capacitance_root, lambda rows: [_square_like(rows, rows.shape[-2])]
+)
+
+
+@_capacitance_root.defjvp
+def _capacitance_root_jvp(rows: Matrix, tangent: Matrix) -> tuple[list[Array], list[Array]]:
+    lower = capacitance_root(rows)
+    return [lower], [cholesky_tangent(lower, 2 * symmetric_part(matmul(tangent, rows.mT)))]
 
 
 @_root_of_sum.defjvp

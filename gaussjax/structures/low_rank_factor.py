@@ -25,9 +25,9 @@ from gaussjax.linalg.arrays import (
     squared_norm,
     total,
 )
-from gaussjax.linalg.orthogonal import conditional_root, root_of_sum
+from gaussjax.linalg.orthogonal import capacitance_root, conditional_root, root_of_sum
 from gaussjax.linalg.selection import Rows
-from gaussjax.linalg.triangular import cholesky, invert_lower, solve_lower
+from gaussjax.linalg.triangular import invert_lower, solve_lower
 from gaussjax.structures.factor import Expansion, Factor
 
 
@@ -39,7 +39,7 @@ class LowRankFactor(Factor):
         self._plain_diag = jnp.where(sharp.mask, 1, diag)
         self._weights = jnp.where(sharp.mask, 0, 1 / jnp.sqrt(self._plain_diag))[..., None]
         self._v = self._weights * factor
-        self._g = cholesky(eye_like(factor.mT) + gram(self._v.mT))
+        self._g = capacitance_root(self._v.mT)
         self._b = solve_lower(self._g, sharp.take(factor).mT).mT
         self._sharp_diag = sharp.take(diag[..., None])[..., 0]
         self._m = root_of_sum(self._sharp_diag, self._b)

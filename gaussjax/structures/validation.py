@@ -7,6 +7,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import eval_context
 from jaxtyping import Array, Bool
 
 from gaussjax.inputs import compiled, is_traced
@@ -29,7 +30,7 @@ class Validated(Batched):
         """Raises if the values are known and invalid."""
         if is_traced(self):
             return
-        with jax.core.eval_context():
+        with eval_context():
             if not _has_defect(self):
                 return
             for message, flags in _defects(self):
