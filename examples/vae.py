@@ -49,7 +49,7 @@ def loss(model, key):
 
 
 keys = jax.random.split(jax.random.key(0), 4)
-model, _ = gj.fit(loss, VAE(keys[0]), optax.adam(3e-3), steps=3000, key=keys[1])
+model, _ = gj.fit(loss, VAE(keys[0]), optax.adam(3e-3), steps=2000, key=keys[1])
 
 bound = eqx.filter_jit(VAE.negative_elbo)(model, test, keys[2])
 rates = (np.sum(train, 0) + 1) / (len(train) + 2)

@@ -23,7 +23,7 @@ from gaussjax.systems.state_space import StateSpaceModel
 class GaussianDistribution(dist.Distribution):
     """A NumPyro distribution over vectors that leaves every computation to `gaussian`."""
 
-    support = constraints.real_vector  # pyright: ignore[reportAssignmentType]
+    support = constraints.real_vector  # pyright: ignore
     pytree_data_fields = ("gaussian",)
 
     def __init__(self, gaussian: Gaussian):
@@ -65,7 +65,7 @@ class GaussianDistribution(dist.Distribution):
 class SequenceDistribution(dist.Distribution):
     """A NumPyro distribution over the (T, k) observations of `model`, its states integrated out."""
 
-    support = constraints.real_matrix  # pyright: ignore[reportAssignmentType]
+    support = constraints.real_matrix  # pyright: ignore
     pytree_data_fields = ("model",)
 
     def __init__(self, model: StateSpaceModel, steps: int):

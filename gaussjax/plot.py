@@ -5,13 +5,13 @@ such as `color` and `label`, go to the main line.
 """
 
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
-from gaussjax.gaussians.chi import radius_of
 from gaussjax.gaussians.gaussian import Gaussian
 from gaussjax.inputs import Values
 
@@ -116,16 +116,16 @@ def band(
             "`gaussian.marginal(i)` or `gaussian[i]`."
         )
     mean, stddev = np.broadcast_to(gaussian.mean, shape).ravel(), np.ravel(gaussian.stddev)
-    x = np.arange(mean.size) if x is None else np.ravel(x)
-    if x.size != mean.size:
-        raise ValueError(f"`x` must hold {mean.size} positions, got {x.size}.")
-    if x.dtype.kind in "iufM":
-        order = np.argsort(x, kind="stable")
-        x, mean, stddev = x[order], mean[order], stddev[order]
+    places = np.arange(mean.size) if x is None else np.ravel(x)
+    if places.size != mean.size:
+        raise ValueError(f"`x` must hold {mean.size} positions, got {places.size}.")
+    if places.dtype.kind in "iufM":
+        order = np.argsort(places, kind="stable")
+        places, mean, stddev = places[order], mean[order], stddev[order]
     radii, ax = _radii(mass, 1), ax or plt.gca()
-    (line,) = ax.plot(x, mean, **style)
+    (line,) = ax.plot(places, mean, **style)
     for radius in radii:
-        ax.fill_between(x, mean - radius * stddev, mean + radius * stddev, **_shade(line))
+        ax.fill_between(places, mean - radius * stddev, mean + radius * stddev, **_shade(line))
     return ax
 
 
@@ -160,7 +160,10 @@ def _radii(mass: Values, dim: int) -> np.ndarray:
     masses = np.atleast_1d(np.asarray(mass, float))
     if masses.ndim > 1 or not masses.size or not ((masses > 0) & (masses < 1)).all():
         raise ValueError(f"`mass` must be probabilities between 0 and 1, such as 0.95; got {mass}.")
-    return np.asarray(radius_of(masses, dim), float)
+    # Both have closed forms, which spare a picture any compiling.
+    if dim == 2:
+        return np.sqrt(-2 * np.log1p(-masses))
+    return -np.vectorize(NormalDist().inv_cdf)((1 - masses) / 2)
 
 
 def _shade(line: Any) -> dict[str, Any]:

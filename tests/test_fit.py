@@ -175,7 +175,7 @@ def test_a_second_fit_compiles_nothing(caplog):
 
 def test_new_keys_and_new_bound_data_compile_nothing(caplog):
     def loss(target, w, key):
-        return jnp.sum((w - target) ** 2) + 0 * jax.random.normal(key)
+        return jnp.sum((w - target) ** 2) + 0 * jax.nn.relu(jax.random.normal(key))
 
     def solve(target, key):
         return gj.fit(jax.tree_util.Partial(loss, target), np.zeros(2), SGD, steps=60, key=key)[0]
@@ -195,6 +195,14 @@ def test_a_loss_sees_the_present_value_of_a_variable_that_it_reads():
         assert_close(gj.fit(loss, np.zeros(2), SGD, steps=60).params, target * np.ones(2))
 
 
+def test_a_loss_sees_changes_in_settings_and_inside_loops():
+    def loss(w):
+        return jax.lax.map(lambda w: (w - target) ** 2, w)[index]
+
+    for target, index in [(1.0, 0), (1.0, 1), (2.0, 1)]:
+        assert_close(gj.fit(loss, np.zeros(2), SGD, steps=60).params, target * np.eye(2)[index])
+
+
 def test_fits_run_under_jit_and_vmap():
     def solve(target):
         return gj.fit(lambda w: jnp.sum((w - target) ** 2), np.zeros(2), steps=5).params
@@ -206,11 +214,20 @@ def test_nan_stops_the_fit_at_the_last_good_step():
     def loss(w):
         return jnp.where(w > 0.6, jnp.nan, -w)
 
-    for steps in (3, 10):
+    for steps in (3, 4, 10):
         with pytest.warns(RuntimeWarning, match="stopped at step 3.*parameters of step 2"):
             fitted, losses = gj.fit(loss, 0.0, SGD, steps=steps)
         assert fitted == 0.5
         np.testing.assert_array_equal(losses, [0, -0.25, -0.5] + [np.nan] * (steps - 3))
+
+
+def test_nan_under_tracing_keeps_the_last_good_step():
+    def solve(limit):
+        return gj.fit(lambda w: jnp.where(w > limit, jnp.nan, -w), 0.0, SGD, steps=4)
+
+    fitted, losses = jax.jit(jax.vmap(solve))(jnp.array([0.3, 9.0]))
+    assert_close(fitted, [0.25, 1])
+    np.testing.assert_array_equal(losses, [[0, -0.25, np.nan, np.nan], [0, -0.25, -0.5, -0.75]])
 
 
 def test_the_default_backs_away_from_nan():

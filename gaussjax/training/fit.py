@@ -1,6 +1,5 @@
 """Minimising a loss over Gaussians, models and arrays, in compiled runs of steps."""
 
-import hashlib
 import time
 import warnings
 from collections.abc import Callable
@@ -11,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
 from gaussjax.inputs import is_traced
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.training.adam import DecayingAdam
 from gaussjax.training.coordinates import is_stored
+from gaussjax.training.fingerprint import fingerprint
 from gaussjax.training.lbfgs import RestartedLBFGS
 from gaussjax.training.methods import Given, Method, select
 from gaussjax.training.parameters import as_parameters, scalar_loss
@@ -37,9 +37,7 @@ class Fit(NamedTuple):
 
 
 class _State(NamedTuple):
-    count: Int[Array, ""]
-    is_finite: Bool[Array, ""]
-    last_good: PyTree
+    step: Int[Array, ""]
     point: PyTree
     memory: Any
 
@@ -83,45 +81,52 @@ def fit(
     free = to_free("init", params)
     _check_factors(params)
     if optimizer is not None:
-        method, point = Given(optimizer, key is None), free
+        method, point = Given.starting_at(free, optimizer, key is None)
     else:
         method = RestartedLBFGS() if key is None else DecayingAdam(jnp.int32(max(steps, 1)))
         point = params
     problem = _Problem(loss, constants, key)
-    state, version = _start(method, point), _fingerprint(problem, params)
-    # One step more than asked tests the final parameters too.
-    if version is None or is_traced(state):
-        state, losses = _advance(problem, method, state, steps + 1, steps + 1)
-        losses = losses[:steps]
+    state, version = _start(method, point), fingerprint(_at_start, problem, params)
+    if version is None or is_traced((state, problem)):
+        point, losses = _run_traced(problem, method, state, steps)
     else:
-        state, losses = _run(problem, method, state, version, steps, progress)
-    return Fit(eqx.combine(_parameters(method, state.last_good), constants), losses)
+        point, losses = _run(problem, method, state, version, steps, progress)
+    return Fit(eqx.combine(_parameters(method, point), constants), losses)
 
 
 def _run(
     problem: _Problem, method: Method, state: _State, version: str, steps: int, bar: bool | None
-) -> tuple[_State, Float[Array, " steps"]]:
+) -> tuple[PyTree, Float[Array, " steps"]]:
+    """The loop checks nothing, which keeps it as fast as a `scan`. A failed run is replayed."""
+
+    def advance(state: _State, length: int) -> tuple[_State, Array]:
+        return _advance(problem, method, state, np.int32(length), version)
+
+    # One step more than asked tests the final parameters too.
     losses = np.full(steps + 1, np.nan, jax.tree.leaves(state.point)[0].dtype)
-    done, length = 0, 1
+    done, length, earlier = 0, 1, state
     hidden, delay = (None, _SECONDS_BEFORE_BAR) if bar is None else (not bar, 0)
     with tqdm(total=steps, desc="fit", unit="step", disable=hidden, delay=delay) as shown:
-        while done <= steps and np.isfinite(losses[:done][-1:]).all():
-            length, began = min(length, steps + 1 - done), time.perf_counter()
-            state, values = _compiled(problem, method, state, np.int32(length), version)
-            losses[done : done + length] = np.asarray(values)[:length]
-            done += length
-            shown.set_postfix_str(f"loss={losses[done - 1]:.6g}", refresh=False)
-            shown.update(min(done, steps) - shown.n)
+        while True:
+            length, began = max(min(length, steps - done), 1), time.perf_counter()
+            later, values = advance(state, length)
+            values = np.asarray(values)[:length]
+            good = int(np.isfinite(values).cumprod().sum())
+            losses[done : done + good] = values[:good]
+            if good < length:
+                _report(done + good)
+                start = state if good else earlier
+                state, _ = advance(start, done + good - 1 - int(start.step))
+            if good < length or done == steps:
+                return state.point, jax.device_put(losses[:steps])
+            done, earlier, state = done + length, state, later
+            shown.set_postfix_str(f"loss={values[-1]:.6g}", refresh=False)
+            shown.update(length)
             affordable = length * _SECONDS_PER_RUN / (time.perf_counter() - began + 1e-6)
-            length = int(np.clip(affordable, 1, _LONGEST_RUN))
-    _report(losses)
-    return state, jax.device_put(losses[:steps])
+            length = min(int(affordable), _LONGEST_RUN)
 
 
-def _report(losses: np.ndarray) -> None:
-    if np.isfinite(losses).all():
-        return
-    step = int(np.argmin(np.isfinite(losses)))
+def _report(step: int) -> None:
     if step == 0:
         raise ValueError(
             "`loss` or its gradient is not finite at `init` (step 0). Look for NaN in the data "
@@ -136,13 +141,26 @@ def _report(losses: np.ndarray) -> None:
     )
 
 
+def _run_traced(
+    problem: _Problem, method: Method, state: _State, steps: int
+) -> tuple[PyTree, Float[Array, " steps"]]:
+    def step(carry: tuple[_State, PyTree, Array], key: Any) -> tuple[tuple, Array]:
+        state, last_good, is_good = carry
+        later, value = _step(problem, method, state, key)
+        is_good &= jnp.isfinite(value)
+        carry = later, select(is_good, state.point, last_good), is_good
+        return carry, jnp.where(is_good, value, jnp.nan)
+
+    carry, keys = (state, state.point, jnp.ones((), bool)), _keys(problem, state, steps + 1)
+    (_, point, _), losses = jax.lax.scan(step, carry, keys, length=steps + 1)
+    return point, losses[:steps]
+
+
 @eqx.filter_jit
 def _start(method: Method, point: PyTree) -> _State:
     # Weak types would change after one step, and compile the loop twice.
-    memory = jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), method.remember(point)
-    )
-    return _State(jnp.zeros((), jnp.int32), jnp.ones((), bool), point, point, memory)
+    memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), method.remember(point))
+    return _State(jnp.zeros((), jnp.int32), point, memory)
 
 
 @eqx.filter_jit
@@ -151,56 +169,37 @@ def _parameters(method: Method, point: PyTree) -> PyTree:
 
 
 @eqx.filter_jit
-def _compiled(
-    problem: _Problem, method: Method, state: _State, length: Any, version: str
-) -> tuple[_State, Float[Array, " capacity"]]:
-    return _advance(problem, method, state, length, _LONGEST_RUN)
-
-
 def _advance(
-    problem: _Problem, method: Method, state: _State, length: Any, capacity: int
-) -> tuple[_State, Float[Array, " capacity"]]:
-    """Takes `length` steps, or stops at the first loss that is not finite."""
-    first, keys = state.count, None
-    if problem.key is not None:
-        counts = first + jnp.arange(capacity, dtype=first.dtype)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(problem.key, counts)
+    problem: _Problem, method: Method, state: _State, length: Any, version: str
+) -> tuple[_State, Float[Array, " longest_run"]]:
+    """Takes `length` steps. `version` only tells `jit` when to compile again."""
+    keys = _keys(problem, state, _LONGEST_RUN)
 
-    def step(carry: tuple[_State, Array]) -> tuple[_State, Array]:
-        state, losses = carry
-        index = state.count - first
-        key = None if keys is None else keys[index]
-        value, point, memory = method.step(lambda p: problem(p, key), state.point, state.memory)
-        is_finite = jnp.isfinite(value)
-        last_good = select(is_finite, state.point, state.last_good)
-        return _State(state.count + 1, is_finite, last_good, point, memory), losses.at[index].set(
-            value
+    def step(index: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+        state, value = _step(problem, method, carry[0], None if keys is None else keys[index])
+        return state, jax.lax.dynamic_update_index_in_dim(
+            carry[1], value, index, 0, allow_negative_indices=False
         )
 
-    losses = jnp.full(capacity, jnp.nan, jax.tree.leaves(state.point)[0].dtype)
-    return jax.lax.while_loop(
-        lambda carry: carry[0].is_finite & (carry[0].count - first < length), step, (state, losses)
-    )
+    losses = jnp.zeros(_LONGEST_RUN, jax.tree.leaves(state.point)[0].dtype)
+    later, losses = jax.lax.fori_loop(0, length, step, (state, losses))
+    return later._replace(step=state.step + length), losses
 
 
-def _fingerprint(problem: _Problem, params: PyTree) -> str | None:
-    """A digest of what the loss computes now, or None if that depends on traced values.
+def _step(problem: _Problem, method: Method, state: _State, key: Any) -> tuple[_State, Array]:
+    value, point, memory = method.step(lambda params: problem(params, key), *state[1:])
+    return state._replace(point=point, memory=memory), value
 
-    `jit` knows a function only by its identity, and would keep fitting to the old data after a
-    variable that the loss reads had changed.
-    """
-    traced = jax.make_jaxpr(lambda params: problem(params, problem.key))(params)
-    if is_traced(traced.consts):
+
+def _at_start(problem: _Problem, params: PyTree) -> Float[Array, ""]:
+    return problem(params, problem.key)
+
+
+def _keys(problem: _Problem, state: _State, count: int) -> PRNGKeyArray | None:
+    if problem.key is None:
         return None
-    arguments = {id(leaf) for leaf in jax.tree.leaves(problem)}
-    digest = hashlib.sha256(str(traced.jaxpr).encode())
-    for constant in traced.consts:
-        if id(constant) not in arguments:
-            is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
-            digest.update(
-                np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes()
-            )
-    return digest.hexdigest()
+    steps = state.step + jnp.arange(count, dtype=state.step.dtype)
+    return jax.vmap(jax.random.fold_in, (None, 0))(problem.key, steps)
 
 
 def _check_arguments(loss: Any, optimizer: Any, steps: Any, key: Any) -> None:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from gaussjax.training.coordinates import decode, map_matrices
+from gaussjax.module import Batched
+from gaussjax.training.unconstrain import Builder, flattened
 
 Value = Float[Array, ""]
 Objective = Callable[[PyTree], Value]
@@ -39,10 +40,22 @@ class Method(eqx.Module):
 
 @final
 class Given(Method):
-    """An optax optimiser, on the coordinates of `unconstrain` in the shape of the user's tree."""
+    """An optax optimiser, on the user's tree with each gaussjax object as one free vector."""
 
     optimizer: optax.GradientTransformation = eqx.field(static=True)
     is_deterministic: bool = eqx.field(static=True)
+    # The user's tree, with a `Builder` for each object and False for each array.
+    builders: PyTree
+
+    @classmethod
+    def starting_at(
+        cls, free: PyTree, optimizer: optax.GradientTransformation, is_deterministic: bool
+    ) -> tuple["Given", PyTree]:
+        """The method, and its first point."""
+        nodes, outline = jax.tree.flatten(free, lambda node: isinstance(node, Batched))
+        pairs = [flattened(node) if isinstance(node, Batched) else (node, False) for node in nodes]
+        point, builders = map(outline.unflatten, zip(*pairs, strict=True))
+        return cls(optimizer, is_deterministic, builders), point
 
     def remember(self, point: PyTree) -> Any:
         return self.optimizer.init(point)
@@ -59,10 +72,15 @@ class Given(Method):
         updates, memory = optax.with_extra_args_support(self.optimizer).update(
             grad, memory, point, value=value, grad=grad, value_fn=objective
         )
-        return value, optax.apply_updates(point, updates), memory
+        return jnp.asarray(value), optax.apply_updates(point, updates), memory
 
     def parameters(self, point: PyTree) -> PyTree:
-        return map_matrices(decode, point)
+        return jax.tree.map(
+            lambda build, x: build(x) if build else x,
+            self.builders,
+            point,
+            is_leaf=lambda node: isinstance(node, Builder),
+        )
 
 
 def _has_line_search(memory: Any) -> bool:

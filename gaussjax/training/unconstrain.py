@@ -74,7 +74,11 @@ def unconstrain(tree: PyTree) -> tuple[Float[Array, " size"], Builder]:
     structures whose matrices are definite, so it also serves as the last layer of a network.
     It costs O(size), and O(d^3) more for each `Dense`.
     """
-    free = to_free("tree", as_parameters("tree", tree))
+    return flattened(to_free("tree", as_parameters("tree", tree)))
+
+
+def flattened(free: PyTree) -> tuple[Float[Array, " size"], Builder]:
+    """The vector and builder of a tree that `to_free` made."""
     leaves, outline = jax.tree.flatten(free)
     shapes = tuple(leaf.shape if eqx.is_inexact_array(leaf) else None for leaf in leaves)
     constants = tuple(None if eqx.is_inexact_array(leaf) else _freeze(leaf) for leaf in leaves)
