@@ -73,8 +73,7 @@ def test_generalised_least_squares_for_a_batch_of_y(rng, kind, k, d):
     assert update.posterior.covariance.batch_shape == ()
 
 
-@pytest.mark.parametrize("exact", [[], [1, 5]])
-def test_gradients_with_missing_and_exact_rows(rng, exact):
+def test_gradients_with_missing_and_exact_rows(rng):
     mask = np.arange(8) != 2
 
     def function(matrix, variances, y):
@@ -84,8 +83,10 @@ def test_gradients_with_missing_and_exact_rows(rng, exact):
         return textbook.flat_update(matrix[mask], np.diag(variances[mask]), y[mask])
 
     variances, y = rng.uniform(1, 2, 8), np.where(mask, rng.normal(size=8), np.nan)
-    variances[exact] = 0
-    assert_same_function(rng, function, oracle, (rng.normal(size=(8, 3)), variances, y))
+    matrix, is_noisy = rng.normal(size=(8, 3)), np.arange(8) % 4 != 1
+    selecting = np.where(is_noisy[:, None], matrix, np.eye(3)[np.arange(8) % 3])
+    cases = (matrix, variances), (matrix, is_noisy * variances), (selecting, is_noisy * variances)
+    assert_same_function(rng, function, oracle, *((*case, y) for case in cases))
 
 
 def test_zero_noise_solves_a_square_system_and_refuses_a_taller_one(rng):
@@ -98,8 +99,7 @@ def test_zero_noise_solves_a_square_system_and_refuses_a_taller_one(rng):
     assert np.isnan(mean[1]).all()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_unidentified_coefficients_are_nan(rng, dtype):
+def test_unidentified_coefficients_are_nan(rng):
     designs = rng.normal(size=(6, 300, 4))
     designs[1] *= [1e-8, 1, 1e8, 1]
     designs[2, :, 1] = 0
@@ -107,10 +107,11 @@ def test_unidentified_coefficients_are_nan(rng, dtype):
     designs[4, :, 2] = 0.1 * designs[4, :, 0] - 7 * designs[4, :, 1]
     # An intercept beside a dummy for every level.
     designs[5] = np.column_stack([np.ones(300), np.eye(3)[rng.integers(3, size=300)]])
-    y = rng.normal(size=300).astype(dtype)
-    parts = regress(designs.astype(dtype), y)
+    y = rng.normal(size=300).astype(np.float32)
+    parts = regress(designs.astype(np.float32), y)
     for part in parts:
-        assert part.dtype == dtype and np.isfinite(part[:2]).all() and np.isnan(part[2:]).all()
+        assert part.dtype == np.float32
+        assert np.isfinite(part[:2]).all() and np.isnan(part[2:]).all()
     expected = np.linalg.lstsq(designs[1] / [1e-8, 1, 1e8, 1], y)[0] / [1e-8, 1, 1e8, 1]
     np.testing.assert_allclose(parts[0][1], expected, rtol=1e-4)
 

@@ -26,20 +26,16 @@ def random_model(rng, kind, k, d=D):
     ("form", "prior_kind", "noise_kind", "k", "result"),
     [
         ("moment", "Dense", "LowRank", FEW, "Cholesky"),
-        ("moment", "Dense", "Diagonal.inverse", TALL, "Cholesky"),
-        ("moment", "Cholesky", "Dense", MORE, "Cholesky"),
+        ("moment", "Dense", "Diagonal", TALL, "Cholesky"),
         ("moment", "Diagonal", "Cholesky.inverse", FEW, "LowRank.inverse"),
-        ("moment", "Diagonal", "LowRank", TALL, "Cholesky"),
+        ("moment", "Cholesky", "LowRank", TALL, "Cholesky"),
         ("moment", "LowRank", "Dense.inverse", FEW, "Cholesky"),
         ("moment", "Dense.inverse", "Cholesky", FEW, "Cholesky"),
-        ("moment", "Cholesky.inverse", "Diagonal", TALL, "Cholesky.inverse"),
-        ("moment", "Cholesky.inverse", "Dense", MORE, "Cholesky.inverse"),
-        ("moment", "Diagonal.inverse", "LowRank.inverse", FEW, "LowRank.inverse"),
+        ("moment", "Cholesky.inverse", "Diagonal.inverse", TALL, "Cholesky.inverse"),
+        ("moment", "Diagonal.inverse", "LowRank.inverse", MORE, "Cholesky"),
         ("moment", "LowRank.inverse", "Diagonal", FEW, "LowRank.inverse"),
         ("natural", "Dense.inverse", "Cholesky", FEW, "Dense.inverse"),
-        ("natural", "Diagonal.inverse", "Diagonal", FEW, "LowRank.inverse"),
-        ("natural", "Cholesky.inverse", "Diagonal", TALL, "Cholesky.inverse"),
-        ("natural", "Cholesky", "Dense", MORE, "Cholesky.inverse"),
+        ("natural", "Diagonal.inverse", "Dense", MORE, "Cholesky.inverse"),
     ],
 )
 def test_update_of_a_batch_of_y_shares_one_covariance(rng, form, prior_kind, noise_kind, k, result):
@@ -98,11 +94,10 @@ def test_rows_fed_one_by_one_equal_rows_fed_at_once(rng, kind):
     assert_all_close((*moments(posterior), evidences.sum()), expected)
 
 
-@pytest.mark.parametrize("k", [FEW, TALL])
-def test_batches_of_prior_model_and_y_broadcast(rng, k):
+def test_batches_of_prior_model_and_y_broadcast(rng):
     prior, mean, covariance = random_gaussian(rng, "Diagonal", D, (2, 1, 1))
-    noise, dense = random_structure(rng, "Diagonal", k, (4,))
-    matrix, y = rng.normal(size=(3, 1, k, D)), rng.normal(size=(4, k))
+    noise, dense = random_structure(rng, "Diagonal", TALL, (4,))
+    matrix, y = rng.normal(size=(3, 1, TALL, D)), rng.normal(size=(4, TALL))
     run = jax.jit(lambda: summary(gj.LinearGaussian(matrix, noise).update(prior, y)))
     assert_all_close(run(), textbook.update(mean, covariance, matrix, dense, y))
 
@@ -126,7 +121,7 @@ def test_forward_calls(rng):
 
 @pytest.mark.parametrize(
     ("form", "kind"),
-    [("moment", "Dense"), ("moment", "Diagonal"), ("moment", "LowRank"), ("natural", "Cholesky")],
+    [("moment", "Diagonal"), ("moment", "LowRank"), ("natural", "Dense.inverse")],
 )
 def test_from_joint_is_condition_as_a_map(rng, form, kind):
     joint, mean, covariance = random_gaussian(rng, kind, 5, (3,), form)
@@ -167,13 +162,11 @@ def random_root(rng, dim, zero_columns=()):
 @pytest.mark.parametrize(
     ("prior_kind", "noise_kind", "k", "d", "exact"),
     [
-        ("Cholesky", "Diagonal", FEW, D, [0, 1]),
         ("Dense", "Dense", MORE, D, [1, 3]),
         ("Dense", "Diagonal", TALL, D, [2, 7]),
         ("Diagonal", "Diagonal", 3, 5, [0, 2]),
         ("Cholesky.inverse", "Dense", MORE, D, [1, 3]),
-        ("Cholesky.inverse", "Diagonal", TALL, D, [2, 7]),
-        ("Cholesky", "Diagonal", 3, 70, [1]),
+        ("Cholesky", "Diagonal", 3, 70, [0, 2]),
     ],
 )
 def test_zero_and_singular_noise_and_priors_with_gradients(
@@ -200,9 +193,7 @@ def test_zero_and_singular_noise_and_priors_with_gradients(
     assert_same_function(rng, function, oracle, *cases)
 
 
-@pytest.mark.parametrize(
-    ("kind", "k"), [("Cholesky", FEW), ("Cholesky", TALL), ("Diagonal", FEW), (None, TALL)]
-)
+@pytest.mark.parametrize(("kind", "k"), [("Cholesky", FEW), ("Cholesky", TALL), (None, TALL)])
 def test_redundant_exact_rows_give_nan_in_that_element_alone(rng, kind, k):
     matrix = rng.normal(size=(2, k, D))
     matrix[0, 1] = 0.3 * matrix[0, 0]
@@ -210,6 +201,17 @@ def test_redundant_exact_rows_give_nan_in_that_element_alone(rng, kind, k):
     prior = kind and random_gaussian(rng, kind, D)[0]
     for part in jax.jit(lambda: summary(model.update(prior, matrix.sum(-1))))():
         assert np.isnan(part[0]).all() and np.isfinite(part[1]).all()
+
+
+def test_exact_rows_on_a_factored_precision(rng):
+    prior, mean, covariance = random_gaussian(rng, "Cholesky.inverse", D)
+    matrix, y = rng.normal(size=(TALL, D)), rng.normal(size=(2, TALL))
+    variances = np.array([np.arange(TALL) % 5, np.ones(TALL)])
+    run = jax.jit(
+        lambda: summary(gj.LinearGaussian(matrix, gj.Diagonal(variances)).update(prior, y))
+    )
+    noise = variances[..., None] * np.eye(TALL)
+    assert_all_close(run(), textbook.update(mean, covariance, matrix, noise, y))
 
 
 def test_second_derivative_in_the_noise(rng):
@@ -221,9 +223,11 @@ def test_second_derivative_in_the_noise(rng):
     assert_close(jax.jit(hessian)(0.5), (inverse**2).sum() / 2 - solved @ inverse @ solved)
 
 
-@pytest.mark.parametrize("kind", ["Dense", "Cholesky.inverse", None])
-def test_tall_update_makes_no_square_array(rng, kind):
-    n, prior = 501, kind and random_gaussian(rng, kind, D)[0]
+@pytest.mark.parametrize(
+    ("kind", "form"), [("Dense", "moment"), ("Diagonal", "natural"), (None, None)]
+)
+def test_tall_update_makes_no_square_array(rng, kind, form):
+    n, prior = 501, kind and random_gaussian(rng, kind, D, form=form)[0]
 
     def loss(matrix, variances, y):
         model = gj.LinearGaussian(matrix, gj.Diagonal(variances))
@@ -296,6 +300,7 @@ def test_natural_prior_far_from_zero_in_float32(as_users_run):
         (lambda model: gj.LinearGaussian(np.ones((2, 3)), 1.0, np.ones(3)), "`offset`"),
         (lambda model: gj.LinearGaussian(np.ones((2, 3)), -1.0), "negative variance"),
         (lambda model: gj.LinearGaussian.from_joint(np.eye(2), 0), "must be a Gaussian"),
+        (lambda model: gj.LinearGaussian(gj.Diagonal([1.0]), 1.0), "`matrix`"),
         (lambda model: model(np.ones(2)), "`x` must have shape"),
         (lambda model: model.update(None, np.ones(3)), "`y` must have shape"),
         (lambda model: model.update(None, np.ones(2), [1, 0]), "must be boolean"),

@@ -28,7 +28,10 @@ def impute(mean, covariance, x, mask):
     return filled, spread, density, oracles.log_prob(x[hidden], *rest)
 
 
-@pytest.mark.parametrize("kind", oracles.KINDS)
+# The other kinds are below, with their gradients.
+@pytest.mark.parametrize(
+    "kind", ["Diagonal", "Dense.inverse", "Cholesky.inverse", "LowRank.inverse"]
+)
 def test_log_prob_and_impute(rng, kind):
     form = "natural" if kind in ("Dense.inverse", "Diagonal") else "moment"
     gaussian, mean, covariance = random_gaussian(rng, kind, 4, form=form)
@@ -62,7 +65,9 @@ def test_nan_under_the_mask_reaches_no_gradient(rng, kind):
 
     def function(mean, variances, root, x):
         gaussian = gj.MomentGaussian(mean, structure(variances, root))
-        return *moments(gaussian.impute(x, MASKS)), gaussian.log_prob(x, MASKS)
+        filled = gaussian.impute(x, MASKS)
+        assert kind_of(filled.covariance) == kind
+        return *moments(filled), gaussian.log_prob(x, MASKS)
 
     def oracle(mean, variances, root, x):
         return by_row(lambda x, mask: impute(mean, dense(variances, root), x, mask)[:3], x, MASKS)
@@ -76,9 +81,8 @@ def test_nan_under_the_mask_reaches_no_gradient(rng, kind):
     ("form", "prior_kind", "noise_kind", "d"),
     [
         ("moment", "Dense", "Dense", 3),
-        ("moment", "Diagonal", "Cholesky", 5),
-        ("moment", "Cholesky", "Diagonal", 1),
-        ("moment", "Cholesky.inverse", "LowRank", 3),
+        ("moment", "Diagonal", "Diagonal", 5),
+        ("moment", "Cholesky", "LowRank", 1),
         ("natural", "Dense.inverse", "Dense.inverse", 3),
     ],
 )

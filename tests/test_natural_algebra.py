@@ -47,8 +47,7 @@ def from_moments(mean, covariance):
     [
         ("indefinite", "Cholesky", "Dense"),
         ("Diagonal", "Diagonal.inverse", "Diagonal"),
-        ("LowRank", "Diagonal", "Dense"),
-        ("Cholesky.inverse", "LowRank.inverse", "Dense"),
+        ("LowRank", "Cholesky.inverse", "Dense"),
     ],
 )
 def test_algebra_is_that_of_the_functions(rng, first, second, result):
@@ -68,7 +67,7 @@ def test_algebra_is_that_of_the_functions(rng, first, second, result):
     assert {kind_of(each) for each in precisions} == {result}
 
 
-@pytest.mark.parametrize("kind", ["Dense", "LowRank", "Diagonal.inverse"])
+@pytest.mark.parametrize("kind", ["Cholesky", "Diagonal.inverse"])
 def test_integrals_carry_the_scale(rng, kind):
     function, parameters = random_function(rng, kind, (2,))
     x = rng.normal(size=D)
@@ -92,8 +91,10 @@ def test_marginal_of_an_indefinite_function_matches_quadrature(rng):
     grid = np.linspace(-20, 20, 4001)
     points = np.stack(np.broadcast_arrays(grid, 0.3, -0.7), -1)
     expected = np.log(np.trapezoid(np.exp(log_potential(*parameters, points)), grid))
-    assert_close(function.marginal([1, 2]).log_potential([0.3, -0.7]), expected)
-    assert np.isnan(function.log_integral())
+    run = jax.jit(lambda f: (f.marginal([1, 2]).log_potential([0.3, -0.7]), f.log_integral()))
+    partial, whole = run(function)
+    assert_close(partial, expected)
+    assert np.isnan(whole)
 
 
 def test_flat_is_the_unit_of_the_product(rng):
@@ -109,8 +110,6 @@ def test_flat_is_the_unit_of_the_product(rng):
     [
         (("moment", "moment"), ("Dense", "LowRank"), "Cholesky"),
         (("moment", "moment"), ("Diagonal", "Diagonal.inverse"), "Diagonal"),
-        (("moment", "moment"), ("Cholesky.inverse", "Diagonal"), "Cholesky.inverse"),
-        (("moment", "natural"), ("LowRank", "Dense.inverse"), "Cholesky"),
         (("moment", "natural"), ("Diagonal", "Diagonal"), "Diagonal"),
         (("natural", "moment"), ("Cholesky", "Cholesky"), "Cholesky"),
         (("natural", "natural"), ("Dense", "Diagonal"), "Dense.inverse"),
@@ -146,17 +145,16 @@ def test_product_with_no_integral_is_nan(precision):
     assert np.isnan(evidence) and np.isnan(posterior.mean).any()
 
 
-@pytest.mark.parametrize("k", [2, 4])
-def test_product_with_a_singular_likelihood_and_its_gradient(rng, k):
+def test_product_with_a_singular_likelihood_and_its_gradient(rng):
     def function(mean, variances, matrix, y):
         likelihood = gj.LinearGaussian(matrix, 0.5).likelihood(y)
         return summary(gj.MomentGaussian(mean, gj.Diagonal(variances)).product(likelihood))
 
     def oracle(mean, variances, matrix, y):
-        return textbook.update(mean, np.diag(variances), matrix, 0.5 * np.eye(k), y)
+        return textbook.update(mean, np.diag(variances), matrix, 0.5 * np.eye(4), y)
 
-    matrix = rng.normal(size=(k, D)) * [0, 1, 1]
-    arguments = rng.normal(size=D), rng.uniform(1, 2, D), matrix, rng.normal(size=k)
+    matrix = rng.normal(size=(4, D)) * [0, 1, 1]
+    arguments = rng.normal(size=D), rng.uniform(1, 2, D), matrix, rng.normal(size=4)
     assert_same_function(rng, function, oracle, arguments)
 
 

@@ -15,6 +15,7 @@ from gaussjax.inputs import (
     as_mask,
     as_vectors,
     broadcast_batches,
+    check_array,
     check_matrix,
     compiled,
     floats,
@@ -69,6 +70,7 @@ class LinearGaussian(Validated):
         *,
         validate: bool = True,
     ):
+        check_array("matrix", matrix)
         matrix, noise, offset = floats(matrix=matrix, noise=noise, offset=offset)
         with jax.ensure_compile_time_eval():
             if matrix.ndim == 0:
@@ -230,6 +232,7 @@ class _Potential(NamedTuple):
 
 def _plus_gram(precision: Structure, vectors: Matrix) -> Structure:
     """K + V V^T, at a rank that does not outgrow the dimension."""
+    precision = as_diagonal(precision) or precision
     if isinstance(precision, Diagonal | LowRank) and vectors.shape[-1] >= precision.dim:
         return Cholesky.from_root(beside(precision.root(), vectors))
     return precision.plus_gram(vectors)
