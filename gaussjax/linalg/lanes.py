@@ -79,7 +79,10 @@ def cholesky(matrix: Lanes, unroll: bool) -> Lanes:
     """The lower factor of a symmetric matrix, with NaN from the first bad pivot on."""
 
     def finish(row: Array, j: Position) -> Array:
-        return jnp.where(_positions(row) >= j, row / jnp.sqrt(_get(row, j)), 0)
+        pivot, position = _get(row, j), _positions(row)
+        root = jnp.sqrt(jnp.where(pivot > 0, pivot, jnp.nan))
+        # The root is rounded once and pivot / root twice, which a small divergence feels.
+        return jnp.where(position == j, root, jnp.where(position > j, row / root, 0))
 
     upper = _substitute(matrix, lambda upper, j, k: _get(upper, k, j), finish, unroll)
     return upper.swapaxes(0, 1)
