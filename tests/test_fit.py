@@ -161,6 +161,15 @@ def test_a_network_keeps_its_functions():
     assert_close(fitted(jnp.ones(1)), [3], 1e-6)
 
 
+def test_a_head_may_be_part_of_the_tree():
+    vector, build = gj.unconstrain(gj.Diagonal([1.0]))
+    (head, vector), _ = gj.fit(
+        lambda p: quadratic(p[0](p[1]).diag) / 20, (build, vector), SGD, steps=200
+    )
+    assert head == build
+    assert_close(head(vector).diag, [3])
+
+
 def test_a_second_fit_compiles_nothing(caplog):
     gj.fit(quadratic, np.zeros(2), SGD, steps=5000)
     with jax.log_compiles():

@@ -149,7 +149,8 @@ def test_a_networks_settings_are_not_parameters():
 
 
 def test_a_flax_head_learns_a_conditional_gaussian(rng):
-    nnx = pytest.importorskip("flax.nnx")
+    # Flax 0.12.12 installs beside JAX 0.12.2, but cannot be imported with it.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Head(nnx.Module):
         def __init__(self, rngs):

@@ -44,8 +44,8 @@ class Given(Method):
 
     optimizer: optax.GradientTransformation = eqx.field(static=True)
     is_deterministic: bool = eqx.field(static=True)
-    # The user's tree, with a `Builder` for each object and False for each array.
-    builders: PyTree
+    # One for each leaf of a point, or None if that is a plain array.
+    builders: tuple[Builder | None, ...] = eqx.field(static=True)
 
     @classmethod
     def starting_at(
@@ -53,9 +53,9 @@ class Given(Method):
     ) -> tuple["Given", PyTree]:
         """The method, and its first point."""
         nodes, outline = jax.tree.flatten(free, lambda node: isinstance(node, Batched))
-        pairs = [flattened(node) if isinstance(node, Batched) else (node, False) for node in nodes]
-        point, builders = map(outline.unflatten, zip(*pairs, strict=True))
-        return cls(optimizer, is_deterministic, builders), point
+        pairs = [flattened(node) if isinstance(node, Batched) else (node, None) for node in nodes]
+        leaves, builders = zip(*pairs, strict=True)
+        return cls(optimizer, is_deterministic, builders), outline.unflatten(leaves)
 
     def remember(self, point: PyTree) -> Any:
         return self.optimizer.init(point)
@@ -75,12 +75,9 @@ class Given(Method):
         return jnp.asarray(value), optax.apply_updates(point, updates), memory
 
     def parameters(self, point: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda build, x: build(x) if build else x,
-            self.builders,
-            point,
-            is_leaf=lambda node: isinstance(node, Builder),
-        )
+        leaves, outline = jax.tree.flatten(point)
+        pairs = zip(self.builders, leaves, strict=True)
+        return outline.unflatten(x if build is None else build(x) for build, x in pairs)
 
 
 def _has_line_search(memory: Any) -> bool:
