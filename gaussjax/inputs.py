@@ -1,16 +1,17 @@
 """From input as users hold it to floating arrays of one width, inside one compiled call."""
 
+import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+from jax.core import Tracer, eval_context
 from jaxtyping import Array, Bool, Float
 
 from gaussjax.sharding import with_automatic_axes
@@ -19,6 +20,8 @@ from gaussjax.sharding import with_automatic_axes
 Values = Any
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 class _Widthless(NamedTuple):
@@ -30,6 +33,16 @@ class _Widthless(NamedTuple):
 def is_traced(tree: Any) -> bool:
     """Whether any leaf's value is unknown until run time."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@contextlib.contextmanager
+def keeping_known(*values: Any) -> Iterator[None]:
+    """Computes at once if `values` are known, even inside `jit`, so that they can be checked."""
+    if is_traced(values):
+        yield
+        return
+    with eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
+        yield
 
 
 def to_array(name: str, value: Values) -> Array | np.ndarray:
@@ -97,8 +110,7 @@ def _promote(tree: Any) -> Any:
     def convert(leaf: Any) -> Array:
         if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
             return leaf
-        # Known values stay known inside `jit`, so that constructors can check them.
-        with jax.ensure_compile_time_eval():
+        with keeping_known(leaf):
             return jnp.asarray(leaf.values if isinstance(leaf, _Widthless) else leaf, dtype)
 
     return structure.unflatten([convert(leaf) for leaf in leaves])

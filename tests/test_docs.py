@@ -27,7 +27,8 @@ def test_page(path, as_users_run, tmp_path, monkeypatch):
         pytest.importorskip("matplotlib").use("Agg")
     for package in ("flax", "numpyro", "orbax", "pandas", "scipy", "sklearn", "statsmodels"):
         if re.search(rf"\b(import|from) (gaussjax\.)?{package}\b", code):
-            pytest.importorskip(package)
+            # Flax can lag the newest JAX, and then fails on import.
+            pytest.importorskip(package.replace("flax", "flax.nnx"), exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     # Dataclasses and pickles look up the module that defined a class.
     page = types.ModuleType("manual_page")

@@ -2,7 +2,6 @@
 
 from typing import ClassVar, Self, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -19,6 +18,7 @@ from gaussjax.inputs import (
     check_matrix,
     compiled,
     floats,
+    keeping_known,
     method,
 )
 from gaussjax.linalg.arrays import Scalar, Vector, matvec, total
@@ -33,7 +33,7 @@ def _read_parameters(names: tuple[str, str], vector: Array, matrix: Structure | 
     check_array(names[0], vector)
     matrix = as_structure(names[1], matrix, vector.shape[-1] if vector.ndim else None)
     if vector.ndim == 0:
-        with jax.ensure_compile_time_eval():
+        with keeping_known(vector):
             vector = jnp.broadcast_to(vector, (matrix.dim,))
     broadcast_batches(**{names[0]: vector.shape[:-1], names[1]: matrix.batch_shape})
     return vector, matrix

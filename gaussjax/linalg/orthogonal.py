@@ -161,8 +161,6 @@ def _find_root_of_sum(target: Target, diag: Matrix, root: Matrix) -> list[Array]
 def _find_capacitance_root(target: Target, rows: Matrix) -> list[Array]:
     matrix = eye_like(rows) + gram(rows)
     lower = factorize(target, matrix)
-    if target.partitioned:  # A branch would make the devices wait for one another.
-        return [lower]
     # Beside long rows that are nearly parallel, the product rounds the identity away.
     is_sound = (diagonal(lower) ** 2 > eps(rows) ** 0.5 * diagonal(matrix)).all(-1)
 

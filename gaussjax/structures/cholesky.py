@@ -2,11 +2,10 @@
 
 from typing import ClassVar, Self, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, check_square, compiled, float_arrays
+from gaussjax.inputs import Values, check_square, compiled, float_arrays, keeping_known
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -49,7 +48,7 @@ class Cholesky(Structure):
         (lower,) = float_arrays(lower=lower)
         lower = lower.reshape(1, 1) if lower.ndim == 0 else lower
         check_square("lower", lower)
-        with jax.ensure_compile_time_eval():
+        with keeping_known(lower):
             self.lower = jnp.tril(lower)
 
     @classmethod

@@ -1,10 +1,9 @@
 """Reading a matrix argument, and moving between kinds of matrix."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gaussjax.inputs import check_square
+from gaussjax.inputs import check_square, keeping_known
 from gaussjax.linalg.arrays import Square, beside
 from gaussjax.linalg.orthogonal import lower_root
 from gaussjax.linalg.semidefinite import semidefinite_cholesky
@@ -26,7 +25,7 @@ def as_structure(name: str, value: Structure | Array, dim: int | None) -> Struct
                 "matrix, pass its `covariance` or `precision`."
             )
         if value.ndim == 0:
-            with jax.ensure_compile_time_eval():
+            with keeping_known(value):
                 return Diagonal.unchecked(jnp.broadcast_to(value, (1 if dim is None else dim,)))
         if value.ndim == 1:
             raise ValueError(

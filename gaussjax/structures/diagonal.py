@@ -2,11 +2,10 @@
 
 from typing import ClassVar, Self, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, compiled, float_arrays
+from gaussjax.inputs import Values, compiled, float_arrays, keeping_known
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -66,7 +65,7 @@ class Diagonal(Structure):
     @classmethod
     def from_stddev(cls, stddev: Values) -> "Diagonal":
         """diag(`stddev`^2)."""
-        with jax.ensure_compile_time_eval():
+        with keeping_known(stddev):
             return cls(jnp.square(*float_arrays(stddev=stddev)))
 
     @property

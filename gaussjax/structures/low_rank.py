@@ -2,7 +2,6 @@
 
 from typing import ClassVar, Self, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -13,6 +12,7 @@ from gaussjax.inputs import (
     check_matrix,
     compiled,
     float_arrays,
+    keeping_known,
 )
 from gaussjax.linalg.arrays import (
     Mask,
@@ -53,7 +53,7 @@ class LowRank(Structure):
         diag, self.factor = float_arrays(diag=diag, factor=factor)
         check_matrix("factor", self.factor, rows=diag.shape[-1] if diag.ndim else None)
         broadcast_batches(diag=diag.shape[:-1], factor=self.factor.shape[:-2])
-        with jax.ensure_compile_time_eval():
+        with keeping_known(diag):
             self.diag = as_vectors("diag", diag, self.factor.shape[-2])
 
     @property

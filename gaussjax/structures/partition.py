@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from gaussjax.inputs import is_traced, to_array
+from gaussjax.inputs import is_traced, keeping_known, to_array
 from gaussjax.linalg.arrays import Vector, nan_unless
 
 # An int, a slice, a sequence of ints, or an integer array, which may be traced.
@@ -29,7 +29,7 @@ class Index(eqx.Module):
         start = int(positions[0]) if positions.size else 0
         if (np.diff(positions) == 1).all():
             return cls(None, range(start, start + positions.size))
-        with jax.ensure_compile_time_eval():
+        with keeping_known(positions):
             return cls(jnp.asarray(positions, jnp.int32))
 
     @property

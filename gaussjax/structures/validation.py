@@ -7,10 +7,9 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import eval_context
 from jaxtyping import Array, Bool
 
-from gaussjax.inputs import compiled, is_traced
+from gaussjax.inputs import compiled, is_traced, keeping_known
 from gaussjax.module import Batched
 from gaussjax.structures.structure import Structure
 
@@ -30,7 +29,7 @@ class Validated(Batched):
         """Raises if the values are known and invalid."""
         if is_traced(self):
             return
-        with eval_context():
+        with keeping_known(self):
             if not _has_defect(self):
                 return
             for message, flags in _defects(self):

@@ -19,6 +19,7 @@ from gaussjax.inputs import (
     check_matrix,
     compiled,
     floats,
+    keeping_known,
 )
 from gaussjax.linalg.arrays import (
     Matrix,
@@ -72,7 +73,7 @@ class LinearGaussian(Validated):
     ):
         check_array("matrix", matrix)
         matrix, noise, offset = floats(matrix=matrix, noise=noise, offset=offset)
-        with jax.ensure_compile_time_eval():
+        with keeping_known(matrix, noise, offset):
             if matrix.ndim == 0:
                 self.noise = as_structure("noise", noise, offset.shape[-1] if offset.ndim else None)
                 self.matrix = matrix * jnp.eye(self.noise.dim, dtype=matrix.dtype)

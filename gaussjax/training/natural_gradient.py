@@ -151,7 +151,7 @@ def _safe_share(curvature: Square, step_size: Array) -> Scalar:
         share = jnp.where(carry[1], carry[0] / 2, carry[0])
         return share, fails(share)
 
-    start = jnp.full(curvature.shape[:-2], 2, curvature.dtype)
+    start = jnp.full_like(curvature[..., 0, 0], 2)
     share, _ = jax.lax.while_loop(lambda carry: carry[1].any(), halve, (start, start > 0))
     return jnp.where(share < 1, share / 2, share)
 

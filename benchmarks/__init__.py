@@ -1,0 +1,1 @@
+"""gaussjax beside its peers. Run `python -m benchmarks --help`."""
