@@ -181,7 +181,8 @@ def _truth(exact, inputs, directions):
 
 def _evaluator(contestant):
     if not isinstance(contestant, Torch):
-        return lambda *x, f=jax.jit(jax.value_and_grad(lambda x: contestant(*x))): f(x)
+        compiled = jax.jit(jax.value_and_grad(lambda inputs: contestant(*inputs)))
+        return lambda *inputs: compiled(inputs)
 
     def evaluate(*inputs):
         tensors = [torch.tensor(x, requires_grad=True) for x in inputs]

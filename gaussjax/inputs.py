@@ -21,6 +21,7 @@ Values = Any
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+broadcast_shapes = functools.lru_cache(1024)(np.broadcast_shapes)
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -256,7 +257,7 @@ def compiled(*static: str) -> Callable[[Function], Function]:
 def broadcast_batches(**shapes: Shape) -> Shape:
     """The common batch shape of named arguments."""
     try:
-        return np.broadcast_shapes(*shapes.values())
+        return broadcast_shapes(*shapes.values())
     except ValueError:
         listed = " and ".join(f"`{name}` has {shape}" for name, shape in shapes.items())
         raise ValueError(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gaussjax.inputs import Shape, broadcast_batches, compiled, is_traced
+from gaussjax.inputs import Shape, broadcast_batches, broadcast_shapes, compiled, is_traced
 
 
 class Batched(eqx.Module):
@@ -18,6 +18,10 @@ class Batched(eqx.Module):
 
     # The number of event axes of each field that is an array.
     event_ndims: ClassVar[dict[str, int]] = {}
+
+    # Equinox builds a module for each method that is looked up, which takes longer than a small
+    # call. Public methods become pytrees through `compiled` and `method` instead.
+    __getattribute__ = object.__getattribute__
 
     @classmethod
     def unchecked(cls, *fields: Any) -> Self:
@@ -43,7 +47,7 @@ class Batched(eqx.Module):
         """The broadcast shape of the leaves' leading axes."""
         shapes = []
         self.map_leaves(lambda leaf, ndim: shapes.append(leaf.shape[: leaf.ndim - ndim]))
-        return np.broadcast_shapes(*shapes)
+        return broadcast_shapes(*shapes)
 
     @property
     def dtype(self) -> np.dtype:

@@ -53,7 +53,7 @@ def test_the_list_has_every_public_call():
         gj.LinearGaussian,
         gj.StateSpaceModel,
     ):
-        for name, member in vars(owner).items():
+        for name in vars(owner):
             is_inherited = (
                 owner is not gj.Gaussian
                 and hasattr(gj.Gaussian, name)

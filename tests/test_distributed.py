@@ -15,12 +15,15 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 
 address, process = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_enable_x64", True)
-jax.distributed.initialize(address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate")
+jax.distributed.initialize(
+    address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
 import gaussjax as gj
 
 mesh = jax.make_mesh((2,), ("rows",))
 data = np.random.default_rng(0).normal(size=(16, 3))
-rows = jax.make_array_from_process_local_data(NamedSharding(mesh, P("rows")), np.split(data, 2)[process])
+local = np.split(data, 2)[process]
+rows = jax.make_array_from_process_local_data(NamedSharding(mesh, P("rows")), local)
 
 @jax.jit
 def step(mean, covariance, x):
@@ -37,13 +40,11 @@ def test_two_processes_step_as_one():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    # A proxy would carry loopback traffic elsewhere.
-    environment = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
     workers = [
         subprocess.Popen(
             [sys.executable, "-c", STEP, address, str(process)],
             stdout=subprocess.PIPE,
-            env=environment | {"JAX_PLATFORMS": "cpu"},
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
         )
         for process in range(2)
     ]

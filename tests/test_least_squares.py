@@ -119,3 +119,29 @@ def test_unidentified_coefficients_are_nan(rng):
 def test_fewer_rows_than_unknowns_are_nan(rng):
     for part in regress(rng.normal(size=(20, 2, 3)), np.ones(2)):
         assert np.isnan(part).all()
+
+
+@pytest.mark.parametrize("collinearity", [0, 1e7])
+def test_large_design_with_and_without_the_normal_equations(rng, collinearity):
+    """Columns that are nearly equal would lose every digit to the normal equations."""
+    matrix = rng.normal(size=(12_000, 3)) + collinearity * rng.normal(size=(12_000, 1))
+    y, stddev = matrix @ [1, -2, 1] + rng.normal(size=12_000), rng.uniform(0.5, 2, 12_000)
+
+    def summary(scale):
+        model = gj.LinearGaussian(matrix, gj.Diagonal(scale * stddev**2))
+        posterior, evidence = model.update(gj.MomentGaussian(np.zeros(3), 4), y)
+        return evidence, (posterior.mean, posterior.variance)
+
+    def expected(scale):
+        design = np.vstack([matrix / (scale**0.5 * stddev[:, None]), np.eye(3) / 2])
+        targets = np.append(y / (scale**0.5 * stddev), np.zeros(3))
+        basis, upper = np.linalg.qr(design)
+        mean = np.linalg.solve(upper, basis.T @ targets)
+        logdet = np.log(2 * np.pi * scale * stddev**2).sum() + np.log(4 * np.diag(upper) ** 2).sum()
+        misfit = ((targets - basis @ (basis.T @ targets)) ** 2).sum()
+        return -(misfit + logdet) / 2, mean, (np.linalg.inv(upper) ** 2).sum(1)
+
+    (evidence, moments), slope = jax.jit(jax.value_and_grad(summary, has_aux=True))(1.0)
+    for actual, right in zip((evidence, *moments), expected(1), strict=True):
+        np.testing.assert_allclose(actual, right, rtol=1e-7)
+    np.testing.assert_allclose(slope, (expected(1.001)[0] - expected(0.999)[0]) / 0.002, rtol=1e-4)

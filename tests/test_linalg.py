@@ -15,7 +15,7 @@ def random_lower(rng, dim, batch=()):
     return np.linalg.cholesky(oracles.random_structure(rng, "Dense", dim, batch)[1])
 
 
-# 70 matrices are more than one chunk of lanes, and not a whole number of them.
+# 70 matrices are several interleaved groups, and not a whole number of them.
 @pytest.mark.parametrize(
     ("dim", "batch"),
     [
@@ -214,3 +214,27 @@ def test_kernels_lower_for_accelerators_at_full_precision(platform, dim):
     assert all("HIGHEST" in line for line in products)
     assert "lapack" not in text
     assert "callback" not in text
+
+
+def test_float32_noise_is_jax_random_normal(as_users_run):
+    key, standard = jax.random.key(5), gj.MomentGaussian(np.zeros(3), 1)
+    np.testing.assert_allclose(
+        standard.sample(key, 500), jax.random.normal(key, (500, 3)), rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize("d", [7, 11])
+def test_hundreds_of_small_matrices(rng, d):
+    """From this many on, the kernels are straight-line code at more sizes."""
+    root, x = rng.normal(size=(301, d, d + 3)), rng.normal(size=(301, d))
+    matrix = root @ root.mT
+    lower, inverse, solved = jax.jit(
+        lambda root, dense: (
+            gj.linalg.triangularize(root),
+            dense.inverse().to_dense(),
+            dense.solve(x),
+        )
+    )(root, gj.Dense(matrix))
+    assert_close(lower, np.linalg.cholesky(matrix))
+    assert_close(inverse, np.linalg.inv(matrix))
+    assert_close(solved, np.linalg.solve(matrix, x[..., None])[..., 0])

@@ -260,7 +260,7 @@ def test_forecast_is_the_prior_of_later_states(rng):
 @pytest.mark.parametrize("diffuse", [False, True])
 def test_matches_statsmodels(rng, diffuse):
     mlemodel = pytest.importorskip("statsmodels.tsa.statespace.mlemodel")
-    # statsmodels' diffuse smoother departs from the dense joint Gaussian when matrices vary in time.
+    # statsmodels' diffuse smoother departs from the dense joint when matrices vary in time.
     model = random_model(rng, 3, 2, None if diffuse else 9, diffuse)
     y, mask = random_data(rng, 9, 2, missing=True)
     peer = mlemodel.MLEModel(y, k_states=3)
@@ -308,3 +308,9 @@ def test_bad_input_names_its_cause(rng):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_sensor_that_repeats_another_exactly_gives_nan(rng):
+    model, row = random_model(rng, 2, 2), rng.normal(size=2)
+    model = StateSpaceModel(model.initial, model.transition, gj.LinearGaussian([row, 3 * row], 0))
+    assert np.isnan(model.log_likelihood(rng.normal(size=(4, 1)) * [1, 3]))

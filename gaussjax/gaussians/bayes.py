@@ -29,8 +29,11 @@ from gaussjax.linalg.arrays import (
     matmul,
     matvec,
     nan_unless,
+    quotient,
     squared_norm,
     stacked,
+    symmetric_part,
+    total,
 )
 from gaussjax.linalg.least_squares import has_full_rank, least_squares
 from gaussjax.linalg.orthogonal import (
@@ -40,8 +43,9 @@ from gaussjax.linalg.orthogonal import (
     live_rows,
     lower_root,
 )
+from gaussjax.linalg.primitive import shortcut
 from gaussjax.linalg.selection import Rows
-from gaussjax.linalg.triangular import solve_lower
+from gaussjax.linalg.triangular import cholesky, solve_lower
 from gaussjax.linalg.updates import observe_root
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_cholesky, as_diagonal, square_root
@@ -51,6 +55,9 @@ from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.structure import Structure
+
+# Entries in H from which the normal equations are worth trying.
+_LARGE_DESIGN = 2**15
 
 
 class Evidence(NamedTuple):
@@ -108,7 +115,9 @@ def observe(
             posterior = _by_stacking(prior.inner.root().mT, evidence)
             posterior = posterior._replace(logdet=posterior.logdet + prior.logdet())
     elif is_tall(evidence):
-        posterior = _by_least_squares(square_root(prior), evidence)
+        is_large = isinstance(evidence.noise, Diagonal) and k * d >= _LARGE_DESIGN
+        method = _by_normal_equations if is_large else _by_least_squares
+        posterior = method(square_root(prior), evidence)
     else:
         lower = as_cholesky(prior).root()
         parts = observe_root(lower, matmul(evidence.matrix, lower), evidence.noise.root())
@@ -279,3 +288,25 @@ def _by_least_squares(root: Square, evidence: Evidence) -> Posterior:
     parts = nan_if_redundant(condition_root(root, sharp.matrix, sharp.noise.root()), sharp.noise)
     second = _from_conditional(parts, sharp.y - matvec(sharp.matrix, mean))
     return _in_sequence(first._replace(mean=mean), second)
+
+
+def _by_normal_equations(root: Square, evidence: Evidence) -> Posterior:
+    """`_by_least_squares` from one product, when squaring the condition number costs no digit."""
+    matrix, variances = evidence.matrix, evidence.noise.diagonal()
+    weights = quotient(1.0, jnp.where(variances > 0, variances, 1))
+    information = symmetric_part(matmul(matrix.mT, weights[..., None] * matrix))
+    precision = eye_like(root) + symmetric_part(matmul(root.mT, matmul(information, root)))
+
+    def fast() -> Posterior:
+        factor = TriangularFactor(cholesky(precision))
+        slope = matvec(root.mT, matmul((weights * evidence.y)[..., None, :], matrix)[..., 0, :])
+        latent = factor.inverse_multiply(slope[..., None])[..., 0]
+        mean = matvec(root, latent)
+        misfit = total(weights * (evidence.y - matvec(matrix, mean)) ** 2) + squared_norm(latent)
+        covariance = Cholesky.from_root(factor.solve(root.mT).mT)
+        return Posterior(mean, covariance, misfit, evidence.noise.logdet() + factor.logdet())
+
+    # Rounding in H^T H is relative to its diagonal. This is its size beside the posterior's spread.
+    spread = solve_lower(cholesky(lax.stop_gradient(precision)), lax.stop_gradient(root).mT)
+    is_safe = (squared_norm(spread.mT) * diagonal(information) < 4).all() & (variances > 0).all()
+    return shortcut(is_safe, fast, lambda: _by_least_squares(root, evidence))

@@ -21,6 +21,7 @@ from gaussjax.linalg.arrays import (
     quotient,
     total,
 )
+from gaussjax.linalg.memory import computed_once
 from gaussjax.linalg.orthogonal import lower_root
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.conversion import as_diagonal
@@ -78,7 +79,7 @@ def _mismatch(p: Structure, q: Structure, q_factor: Factor) -> Scalar:
 
 def _triangular_mismatch(p: Square, q: Square) -> Scalar:
     signs = jnp.where((diagonal(p) < 0) == (diagonal(q) < 0), 1, -1).astype(p.dtype)
-    error = solve_lower(q, jnp.tril(p * signs[..., None, :] - q))
+    error = solve_lower(q, jnp.tril(p * computed_once(signs)[..., None, :] - q))
     return _sum_of_squares(error, jnp.abs(diagonal(p)), jnp.abs(diagonal(q)))
 
 

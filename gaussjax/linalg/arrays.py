@@ -10,7 +10,10 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float
 
-Matrix = Float[Array, "... rows columns"]
+from gaussjax.linalg.memory import computed_once, materialize
+from gaussjax.linalg.primitive import Kernel, Target
+from gaussjax.linalg.product import Matrix, matmul
+
 Square = Float[Array, "... d d"]
 Vector = Float[Array, "... d"]
 Scalar = Float[Array, "..."]
@@ -18,9 +21,6 @@ Mask = Bool[Array, "... d"]
 
 # XLA's reductions and products cost more than the arithmetic on axes this short.
 _SHORT_AXIS = 8
-
-# GPUs and TPUs round float32 operands unless every product says otherwise.
-einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
 def eps(x: Array) -> float:
@@ -35,9 +35,17 @@ def eye_like(x: Matrix) -> Square:
 
 def total(x: Vector) -> Scalar:
     """The sum over the last axis."""
-    if 0 < x.shape[-1] <= _SHORT_AXIS:
-        return functools.reduce(operator.add, jnp.unstack(x, axis=-1))
-    return x.sum(-1)
+    return _total(x)[0] if x.size else x.sum(-1)
+
+
+def _add_up(target: Target, x: Vector) -> list[Array]:
+    if x.shape[-1] <= _SHORT_AXIS:
+        return [functools.reduce(operator.add, jnp.unstack(x, axis=-1))]
+    return [x.sum(-1)]
+
+
+_total = Kernel("total", _add_up, lambda x: [x.sum(-1)])
+_total.deflinear(lambda cotangent, shape: jnp.broadcast_to(cotangent[..., None], shape))
 
 
 def squared_norm(x: Vector) -> Scalar:
@@ -47,16 +55,7 @@ def squared_norm(x: Vector) -> Scalar:
 
 def matvec(a: Matrix, x: Vector) -> Vector:
     """A x."""
-    return einsum("...j,...ij->...i", x, a)
-
-
-def matmul(a: Matrix, b: Matrix) -> Matrix:
-    """A B."""
-    if a.shape[-1] == 1:
-        return a * b
-    if b.shape[-1] == 1:
-        return matvec(a, b[..., 0])[..., None]
-    return einsum("...ij,...jk->...ik", a, b)
+    return matmul(a, x[..., None])[..., 0]
 
 
 def gram(root: Matrix) -> Square:
@@ -72,14 +71,25 @@ def outer(x: Vector, y: Vector) -> Matrix:
 def inner(a: Matrix, b: Matrix) -> Scalar:
     """The sum of the products of matching entries."""
     product = a * b
+    if max(product.shape[-2:]) <= _SHORT_AXIS // 2:
+        return total(total(product))
     return total(product.reshape(*product.shape[:-2], product.shape[-2] * product.shape[-1]))
 
 
 def diagonal(a: Square) -> Vector:
-    """The main diagonal, by a strided slice, which fuses where a gather does not."""
+    """The main diagonal."""
+    return _diagonal(a)[0] if a.shape[-1] > 1 else a.reshape(*a.shape[:-2], a.shape[-1])
+
+
+def _read_diagonal(target: Target, a: Square) -> list[Array]:
     d = a.shape[-1]
     flat = a.reshape(*a.shape[:-2], d * d)
-    return jax.lax.slice_in_dim(flat, 0, d * d, d + 1, flat.ndim - 1)
+    return [materialize(target, jax.lax.slice_in_dim(flat, 0, d * d, d + 1, flat.ndim - 1))]
+
+
+# JAX's own is a gather, whose transpose is a scatter.
+_diagonal = Kernel("diagonal", _read_diagonal, lambda a: [a[..., 0]])
+_diagonal.deflinear(lambda cotangent, shape: diagonal_matrix(computed_once(cotangent)))
 
 
 def diagonal_matrix(x: Vector) -> Square:

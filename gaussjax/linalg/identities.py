@@ -25,7 +25,7 @@ from gaussjax.linalg.arrays import (
     matmul,
 )
 from gaussjax.linalg.primitive import Kernel, Target
-from gaussjax.linalg.schedule import in_lanes, in_library, suits_lanes
+from gaussjax.linalg.schedule import avoids_library, in_lanes, in_library
 
 
 @compiled()
@@ -98,7 +98,7 @@ def _eliminate(target: Target, matrix: Square) -> list[Array]:
 
     if matrix.size == 0:
         inverse, pivots = matrix, matrix.sum(-2, keepdims=True)
-    elif target.cpu and suits_lanes(target, matrix, 8, 4):
+    elif target.cpu and avoids_library(target, matrix, 8, 4):
         inverse, pivots = in_lanes(target, lanes.gauss_jordan, matrix)
     else:
         inverse, pivots = in_library(target, large, matrix)

@@ -5,7 +5,6 @@ a SIMD lane or a GPU thread works on one matrix, and a `scan` over one matrix ca
 """
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,29 +13,21 @@ from jax import lax
 from jaxtyping import Array, Float
 
 Lanes = Float[Array, "rows columns *batch"]
-Position = int | Array
 State = TypeVar("State")
 
-# Earlier rows are subtracted this many at a time, which saves loads and loop steps.
-_ROWS_PER_STEP = 4
 
-
-def _repeat(count: int, step: Callable[[Any, State], State], state: State, unroll: bool) -> State:
-    if unroll:
-        return functools.reduce(lambda state, j: step(j, state), range(count), state)
+def _repeat(count: int, step: Callable[[Any, State], State], state: State) -> State:
     # Unsigned counters spare each access a test for negative indices.
     return lax.fori_loop(jnp.uint32(0), jnp.uint32(count), step, state)
 
 
-def _get(x: Array, *position: Position) -> Array:
-    if all(isinstance(each, int) for each in position):
-        return x[position]
+def _get(x: Array, *position: Array) -> Array:
     rest = x.shape[len(position) :]
     starts = [jnp.uint32(each) for each in (*position, *[0] * len(rest))]
     return lax.dynamic_slice(x, starts, (1,) * len(position) + rest).reshape(rest)
 
 
-def _put(x: Array, row: Array, j: Position) -> Array:
+def _put(x: Array, row: Array, j: Array) -> Array:
     return lax.dynamic_update_index_in_dim(x, row, j, 0)
 
 
@@ -44,86 +35,85 @@ def _positions(row: Array) -> Array:
     return lax.broadcasted_iota(jnp.uint32, row.shape, 0)
 
 
-def _sum_rows(x: Array, unroll: bool) -> Array:
-    return functools.reduce(operator.add, jnp.unstack(x)) if unroll else x.sum(0)
+def _fold(
+    combine: Callable[[Array, Array], Array], reduce: Callable[..., Array], x: Lanes
+) -> Array:
+    """Reduces each row. Written out, a short one fuses with its neighbours."""
+    return functools.reduce(combine, jnp.unstack(x, axis=1)) if x.shape[1] <= 8 else reduce(x, 1)
 
 
-def _substitute(
-    rows: Lanes,
-    weight: Callable[[Lanes, Position, Position], Array],
-    finish: Callable[[Array, Position], Array],
-    unroll: bool,
-) -> Lanes:
-    """In turn, row j becomes finish(row j - sum over k < j of weight(j, k) row k)."""
-
-    def step(j: Position, rows: Lanes) -> Lanes:
-        def subtract_group(group: Array, row: Array) -> Array:
-            for offset in range(_ROWS_PER_STEP):
-                k = group * _ROWS_PER_STEP + offset
-                row = row - jnp.where(k < j, weight(rows, j, k) * _get(rows, k), 0)
-            return row
-
-        row = _get(rows, j)
-        if isinstance(j, int):
-            for k in range(j):
-                row = row - weight(rows, j, k) * rows[k]
-        else:
-            groups = (j + _ROWS_PER_STEP - 1) // _ROWS_PER_STEP
-            row = lax.fori_loop(jnp.uint32(0), groups, subtract_group, row)
-        return _put(rows, finish(row, j), j)
-
-    return _repeat(len(rows), step, rows, unroll)
+_row_sums = functools.partial(_fold, jnp.add, jnp.sum)
 
 
-def cholesky(matrix: Lanes, unroll: bool) -> Lanes:
+def cholesky(matrix: Lanes) -> Lanes:
     """The lower factor of a symmetric matrix, with NaN from the first bad pivot on."""
-
-    def finish(row: Array, j: Position) -> Array:
-        pivot, position = _get(row, j), _positions(row)
-        root = jnp.sqrt(jnp.where(pivot > 0, pivot, jnp.nan))
+    columns = []
+    for j, column in enumerate(matrix):
+        for earlier in columns:
+            column = column - earlier[j] * earlier
+        root, position = jnp.sqrt(jnp.where(column[j] > 0, column[j], jnp.nan)), _positions(column)
         # The root is rounded once and pivot / root twice, which a small divergence feels.
-        return jnp.where(position == j, root, jnp.where(position > j, row / root, 0))
-
-    upper = _substitute(matrix, lambda upper, j, k: _get(upper, k, j), finish, unroll)
-    return upper.swapaxes(0, 1)
+        columns.append(jnp.where(position == j, root, jnp.where(position > j, column / root, 0)))
+    return jnp.stack(columns, 1)
 
 
-def solve(lower: Lanes, columns: Lanes, transpose: bool, unroll: bool) -> Lanes:
+def solve(lower: Lanes, columns: Lanes, transpose: bool) -> Lanes:
     """L^-1 B, or L^-T B."""
     if transpose:
-        return solve(lower[::-1, ::-1].swapaxes(0, 1), columns[::-1], False, unroll)[::-1]
-    return _substitute(
-        columns, lambda _, j, k: _get(lower, j, k), lambda row, j: row / _get(lower, j, j), unroll
-    )
+        return solve(lower[::-1, ::-1].swapaxes(0, 1), columns[::-1], False)[::-1]
+    rows = []
+    for j, row in enumerate(columns):
+        for k, earlier in enumerate(rows):
+            row = row - lower[j, k] * earlier
+        rows.append(row / lower[j, j])
+    return jnp.stack(rows)
 
 
 def _row_scales(rows: Lanes) -> Array:
     """A power of two near each row's largest entry: dividing by it is exact, and squares fit."""
     info = jnp.finfo(rows.dtype)
-    largest = jnp.maximum(jnp.abs(rows).max(1, keepdims=True), info.tiny)
+    largest = jnp.maximum(_fold(jnp.maximum, jnp.max, jnp.abs(rows)), info.tiny)[:, None]
     bits = lax.bitcast_convert_type(largest, jnp.dtype(f"uint{info.bits}"))
     return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, rows.dtype)
 
 
-def gram_schmidt(root: Lanes, unroll: bool) -> tuple[Lanes, Lanes]:
+def _project_out(rows: Lanes, row: Array, products: Array, square: Array) -> tuple[Lanes, Array]:
+    """`rows` without their parts along `row`, and the lengths of those parts."""
+    square = jnp.where(square == 0, jnp.inf, square)
+    return rows - (products / square)[:, None] * row, products / jnp.sqrt(square)
+
+
+def gram_schmidt_unrolled(root: Lanes, keep: Callable[[Array], Array]) -> tuple[Lanes, Lanes]:
+    """`gram_schmidt` as straight-line code, which skips finished rows. `keep` stores a step."""
+    scales = _row_scales(root)
+    rows, columns, basis = root / scales, [], []
+    for j in range(len(root)):
+        row = rows[0]
+        products = _row_sums(rows * row)
+        rows, column = _project_out(rows, row, products, products[0])
+        rows = keep(rows[1:])
+        columns.append(jnp.pad(column, [(j, 0)] + [(0, 0)] * (column.ndim - 1)))
+        basis.append(row / jnp.where(column[0] == 0, 1, column[0]))
+    return jnp.stack(columns, 1) * scales, jnp.stack(basis)
+
+
+def gram_schmidt(root: Lanes) -> tuple[Lanes, Lanes]:
     """L and Q with R = L Q, by modified Gram-Schmidt. A zero pivot leaves a zero row in Q."""
     scales = _row_scales(root)
 
-    def step(j: Position, state: tuple[Lanes, Lanes]) -> tuple[Lanes, Lanes]:
+    def step(j: Array, state: tuple[Lanes, Lanes]) -> tuple[Lanes, Lanes]:
         upper, rows = state
         row = _get(rows, j)
-        products = _sum_rows((rows * row).swapaxes(0, 1), unroll)
-        square = _get(products, j)
-        square = jnp.where(square == 0, jnp.inf, square)
+        products = _row_sums(rows * row)
         position = _positions(products)
-        weights = jnp.where(position > j, products / square, 0)
-        column = jnp.where(position >= j, products / jnp.sqrt(square), 0)
-        return _put(upper, column, j), rows - weights[:, None] * row
+        later, column = _project_out(rows, row, products, _get(products, j))
+        rows = jnp.where((position > j)[:, None], later, rows)
+        return _put(upper, jnp.where(position >= j, column, 0), j), rows
 
     d = len(root)
     empty = jnp.zeros_like(root, shape=(d, d, *root.shape[2:]))
-    upper, rows = _repeat(d, step, (empty, root / scales), unroll)
-    norms = jnp.sqrt(_sum_rows((rows * rows).swapaxes(0, 1), unroll))[:, None]
+    upper, rows = _repeat(d, step, (empty, root / scales))
+    norms = jnp.sqrt(_row_sums(rows * rows))[:, None]
     return upper.swapaxes(0, 1) * scales, rows / jnp.where(norms == 0, 1, norms)
 
 
@@ -133,7 +123,7 @@ def householder(root: Lanes) -> Lanes:
     identity = jnp.eye(width, dtype=root.dtype).reshape(width, width, *[1] * (root.ndim - 2))
     identity = identity + jnp.zeros_like(root[:1])
 
-    def reflect(j: Position, columns: Lanes) -> Lanes:
+    def reflect(j: Array, columns: Lanes) -> Lanes:
         row = lax.dynamic_index_in_dim(columns, j, 1, keepdims=False)
         row = jnp.where(_positions(row) >= j, row, 0)
         norm, pivot = jnp.sqrt((row * row).sum(0)), _get(row, j)
@@ -144,7 +134,7 @@ def householder(root: Lanes) -> Lanes:
 
     # The identity rides along beneath R, and ends as the product of the reflections.
     columns = jnp.concatenate([root / _row_scales(root), identity]).swapaxes(0, 1)
-    return _repeat(d, reflect, columns, unroll=False)[:, d:].swapaxes(0, 1)
+    return _repeat(d, reflect, columns)[:, d:].swapaxes(0, 1)
 
 
 def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:
@@ -152,7 +142,7 @@ def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:
     d = len(matrix)
     identity = jnp.eye(d, dtype=matrix.dtype).reshape(d, d, *[1] * (matrix.ndim - 2))
 
-    def step(j: Position, state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
+    def step(j: Array, state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
         rows, pivots = state
         column = lax.dynamic_index_in_dim(rows, j, 1, keepdims=False)
         position = _positions(column)
@@ -165,5 +155,5 @@ def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:
         return _put(rows, chosen / pivot, j), _put(pivots, jnp.where(best == j, pivot, -pivot), j)
 
     rows = jnp.concatenate([matrix, identity + jnp.zeros_like(matrix)], axis=1)
-    rows, pivots = _repeat(d, step, (rows, jnp.zeros_like(matrix[0])), unroll=False)
+    rows, pivots = _repeat(d, step, (rows, jnp.zeros_like(matrix[0])))
     return rows[:, d:], pivots[None]

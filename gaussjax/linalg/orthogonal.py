@@ -27,8 +27,9 @@ from gaussjax.linalg.arrays import (
     squared_norm,
     symmetric_part,
 )
+from gaussjax.linalg.memory import materialize
 from gaussjax.linalg.primitive import Kernel, Target
-from gaussjax.linalg.schedule import in_lanes, in_library, suits_lanes
+from gaussjax.linalg.schedule import avoids_library, batch_size, in_lanes, in_library
 from gaussjax.linalg.triangular import cholesky_tangent, factorize, solve_lower
 
 
@@ -138,17 +139,23 @@ def orthogonalize(target: Target, root: Matrix, regular: int = 0) -> list[Array]
         signs = jnp.sign(diagonal(lower))
         return [lower * signs[..., None, :], -signs[..., None] * packed[..., d:]]
 
-    small = functools.partial(lanes.gram_schmidt, unroll=not target.cpu)
-    if suits_lanes(target, root, 16, 16) and (target.partitioned or root.shape[-1] <= 256):
+    unrolls = root.shape[-1] <= 32 and (
+        d <= 4 or not target.cpu or (d <= 12 and batch_size(root) >= 256)
+    )
+    unrolled = functools.partial(
+        lanes.gram_schmidt_unrolled, keep=functools.partial(materialize, target)
+    )
+    small = unrolled if unrolls else lanes.gram_schmidt
+    if avoids_library(target, root, 16, 16) and (target.partitioned or root.shape[-1] <= 256):
         return list(in_lanes(target, small, root))
     return list(in_library(target, large, root))
 
 
 def _rotate(target: Target, root: Matrix) -> list[Array]:
-    if target.cpu:
+    if target.cpu and avoids_library(target, root, 0, 0):
         (transform,) = in_lanes(target, lambda root: [lanes.householder(root)], root)
     else:
-        transform = jnp.linalg.qr(root.mT, mode="complete").Q
+        (transform,) = in_library(target, lambda root: [jnp.linalg.qr(root.mT, "complete").Q], root)
     d, width = root.shape[-2:]
     pivots = (root * transform[..., :d].mT).sum(-1)[..., None, :]
     return [jnp.where(padded(pivots, after=width - d) < 0, -transform, transform)]

@@ -15,6 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+# The oldest supported jaxlib, whose CPU runtime has traps that later ones do not.
+OLD_JAXLIB = jax.__version_info__ < (0, 11)
+
 
 class Target(NamedTuple):
     """Where a kernel will run."""
@@ -30,6 +33,7 @@ class Kernel:
         implementation: `(target, *matrices, **options)` to the results. The matrices' batch axes
             are equal in number and broadcast. It is never differentiated.
         results_like: `(*matrices, **options)` to arrays with the results' types.
+        spread: whether the last matrix is given the whole batch, and so the results' type.
     """
 
     def __init__(
@@ -37,7 +41,9 @@ class Kernel:
         name: str,
         implementation: Callable[..., Sequence[Array]],
         results_like: Callable[..., Sequence[Array]],
+        spread: bool = True,
     ):
+        self._spread = spread
         self.primitive = primitive = Primitive(f"gaussjax_{name}")
         primitive.multiple_results = True
 
@@ -77,10 +83,8 @@ class Kernel:
 
     def __call__(self, *matrices: Array, **options: Any) -> Sequence[Array]:
         ndim = max(matrix.ndim for matrix in matrices)
-        *first, last = [jax.lax.broadcast_to_rank(matrix, ndim) for matrix in matrices]
-        # Only the last operand may be linear. With the full batch, it is its cotangent's type.
-        for matrix in first:
-            last = last + jnp.zeros_like(matrix, shape=(*matrix.shape[:-2], 1, 1))
+        *first, last = (jax.lax.broadcast_to_rank(matrix, ndim) for matrix in matrices)
+        last = with_batch_of(last, *first) if self._spread else last
         return self.primitive.bind(*first, last, **options)
 
     def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,15 +104,25 @@ class Kernel:
         ad.primitive_jvps[self.primitive] = jvp
         return rule
 
-    def deftranspose(self, rule: Callable[..., Array]) -> Callable[..., Array]:
-        """Registers `rule(*other matrices, cotangent, **options)` for a linear last operand."""
+    def deflinear(self, transpose: Callable[[Array, tuple[int, ...]], Array]) -> None:
+        """Declares one operand, in which it is linear, with `transpose(cotangent, its shape)`."""
+        self.defjvp(lambda x, tangent: (self(x), self(tangent)))
+        ad.primitive_transposes[self.primitive] = lambda cotangents, x: [
+            transpose(ad.instantiate_zeros(cotangents[0]), x.aval.shape)
+        ]
 
-        def transpose(cotangents: Sequence[Any], *matrices: Any, **options: Any) -> Any:
-            cotangent = ad.instantiate_zeros(cotangents[0])
-            return [None] * (len(matrices) - 1) + [rule(*matrices[:-1], cotangent, **options)]
 
-        ad.primitive_transposes[self.primitive] = transpose
-        return rule
+def with_batch_of(x: Array, *others: Array) -> Array:
+    """`x`, with the batch and the mesh axes of `others` too."""
+    for other in others:
+        x = x + jnp.zeros_like(other, shape=(*other.shape[:-2], 1, 1))
+    return x
+
+
+def with_type_of(x: Array, other: Array) -> Array:
+    """`x`, varying over the mesh axes that `other` varies over inside `shard_map`."""
+    missing = jax.typeof(other).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
 def with_tangent(name: str, rule: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
@@ -126,3 +140,24 @@ def with_tangent(name: str, rule: Callable[[Array, Array], Array]) -> Callable[[
 @functools.cache
 def _jitted(primitive: Primitive, options: tuple[tuple[str, Any], ...]) -> Callable[..., Any]:
     return jax.jit(functools.partial(primitive.bind, **dict(options)))
+
+
+def everywhere(flags: Array) -> Array:
+    """Whether all `flags` are set, across `vmap` too, so that a branch on it stays a branch."""
+    return _everywhere.bind(flags.all())
+
+
+_everywhere = Primitive("gaussjax_everywhere")
+_everywhere.def_impl(lambda flag: flag)
+_everywhere.def_abstract_eval(lambda flag: flag)
+mlir.register_lowering(_everywhere, lambda context, flag: [flag])
+batching.fancy_primitive_batchers[_everywhere] = lambda axis, flags, dims: (
+    everywhere(*flags),
+    None,
+)
+
+
+def shortcut(is_safe: Array, fast: Callable[[], Any], careful: Callable[[], Any]) -> Any:
+    """`fast()` if the whole batch `is_safe`, else `careful()`. Only one runs, under `vmap` too."""
+    # Without the checkpoint, a gradient would store zeros for all that `careful` might have kept.
+    return jax.lax.cond(everywhere(is_safe), fast, jax.checkpoint(careful))

@@ -1,13 +1,43 @@
 """Standard normal noise."""
 
+import math
+
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from gaussjax.inputs import Shape, check_key
+from gaussjax.linalg.memory import computed_once
+
+# Threefry-2x32, from Salmon, Moraes, Dror and Shaw (2011).
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_PARITY = np.uint32(0x1BD11BDA)
 
 
 def standard_normal(key: PRNGKeyArray, shape: Shape, dtype: np.dtype) -> Float[Array, "..."]:
-    """Independent draws from N(0, 1)."""
+    """Independent draws from N(0, 1).
+
+    In float32 these come from JAX's default generator, written out so that it fuses into one
+    pass: on a CPU, `jax.random.normal` runs it as a loop over whole arrays, several times slower.
+    """
     check_key(key)
-    return jax.random.normal(key, shape, dtype)
+    seed, size = jax.random.key_data(key), math.prod(shape)
+    if dtype != np.float32 or seed.shape != (2,) or size >= 2**32:
+        return jax.random.normal(key, shape, dtype)
+    bits = _threefry(seed, jnp.arange(size, dtype=jnp.uint32))
+    fraction = lax.bitcast_convert_type(bits >> 9 | np.uint32(0x3F800000), dtype) - 1
+    uniform = 2 * fraction + np.nextafter(np.float32(-1), np.float32(0))
+    return computed_once(math.sqrt(2) * lax.erf_inv(uniform)).reshape(shape)
+
+
+def _threefry(seed: UInt32[Array, "2"], counters: UInt32[Array, " n"]) -> UInt32[Array, " n"]:
+    keys = seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY
+    x, y = keys[0], counters + keys[1]
+    for stage in range(1, 6):
+        for rotation in _ROTATIONS[(stage - 1) % 2]:
+            x = x + y
+            y = x ^ (y << rotation | y >> (32 - rotation))
+        x, y = x + keys[stage % 3], y + (keys[(stage + 1) % 3] + stage)
+    return x ^ y

@@ -1,5 +1,6 @@
 """How a kernel walks over its batch: in SIMD lanes, or by calls to LAPACK and its GPU twins."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,17 +10,20 @@ from jax import lax
 from jaxtyping import Array
 
 from gaussjax.linalg.arrays import Matrix, broadcast_matrices
-from gaussjax.linalg.primitive import Target
+from gaussjax.linalg.memory import materialize
+from gaussjax.linalg.primitive import OLD_JAXLIB, Target
 
 Routine = Callable[..., Sequence[Array]]
 
 # In this jaxlib a batched LAPACK call blocks a pool thread while it waits for the others, so
 # independent calls can block them all.
-LAPACK_BATCHES_DEADLOCK = jax.__version_info__ < (0, 11)
+LAPACK_BATCHES_DEADLOCK = OLD_JAXLIB
+# A call with less than twice this much work stays on its own thread.
+_INLINE_FLOPS = 100_000
 
-_LANES = 64
+_CHUNK_ENTRIES = 2**19
 # An accelerator fuses straight-line code into one launch, and pays a launch for each loop step.
-ACCELERATOR_LANES_LIMIT = 8
+UNROLL_LIMIT = 8
 
 
 def batch_size(matrix: Matrix) -> int:
@@ -27,11 +31,11 @@ def batch_size(matrix: Matrix) -> int:
     return math.prod(matrix.shape[:-2])
 
 
-def suits_lanes(target: Target, matrix: Matrix, batched_limit: int, single_limit: int) -> bool:
-    """Whether lanes beat the library, given the sizes up to which they do on a CPU."""
+def avoids_library(target: Target, matrix: Matrix, batched_limit: int, single_limit: int) -> bool:
+    """Whether to use plain array operations, given the sizes up to which they win on a CPU."""
     size = matrix.shape[-2]
     if not target.cpu:
-        return size <= ACCELERATOR_LANES_LIMIT
+        return size <= UNROLL_LIMIT
     if batch_size(matrix) == 1:
         return size <= single_limit
     return size <= batched_limit or (target.partitioned and LAPACK_BATCHES_DEADLOCK)
@@ -42,6 +46,8 @@ def in_chunks(routine: Routine, size: int, *matrices: Matrix) -> Sequence[Array]
     batch, count = matrices[0].shape[:-2], batch_size(matrices[0])
     if count <= size:
         return routine(*matrices)
+    number = -(-count // size)
+    size = -(-count // number)
     flat = [matrix.reshape(count, *matrix.shape[-2:]) for matrix in matrices]
 
     def run(start: Array | int) -> Sequence[Array]:
@@ -58,26 +64,35 @@ def in_chunks(routine: Routine, size: int, *matrices: Matrix) -> Sequence[Array]
         jnp.zeros_like(flat[0], chunk.dtype, (count, *chunk.shape[1:]))
         for chunk in jax.eval_shape(lambda: run(0))
     ]
-    results = lax.fori_loop(jnp.uint32(0), jnp.uint32(-(-count // size)), step, empty)
+    results = lax.fori_loop(jnp.uint32(0), jnp.uint32(number), step, empty)
     return [result.reshape(*batch, *result.shape[1:]) for result in results]
 
 
 def in_lanes(target: Target, routine: Routine, *matrices: Matrix) -> Sequence[Array]:
     """Runs a routine from `lanes`, which wants the batch last, in chunks that fit the cache."""
+    matrices = tuple(broadcast_matrices(*matrices))
+    size = max(matrix.shape[-2] * matrix.shape[-1] for matrix in matrices)
+    # A transposed read that is fused into the arithmetic keeps it from being vectorised.
+    keep = (
+        functools.partial(materialize, target)
+        if size > 9 and batch_size(matrices[0]) > 1
+        else lambda x: x
+    )
 
     def batch_last(*matrices: Matrix) -> Sequence[Array]:
-        results = routine(*(jnp.moveaxis(matrix, (-2, -1), (0, 1)) for matrix in matrices))
-        return [jnp.moveaxis(result, (0, 1), (-2, -1)) for result in results]
+        results = routine(*(keep(jnp.moveaxis(matrix, (-2, -1), (0, 1))) for matrix in matrices))
+        return [jnp.moveaxis(keep(result), (0, 1), (-2, -1)) for result in results]
 
-    matrices = tuple(broadcast_matrices(*matrices))
     if target.cpu and not target.partitioned:
-        return in_chunks(batch_last, _LANES, *matrices)
+        return in_chunks(batch_last, max(_CHUNK_ENTRIES // size, 64), *matrices)
     return batch_last(*matrices)
 
 
-def in_library(target: Target, routine: Routine, *matrices: Matrix) -> Sequence[Array]:
-    """Runs a routine that calls LAPACK, one matrix at a time where batches can deadlock."""
+def in_library(
+    target: Target, routine: Routine, *matrices: Matrix, flops: int = _INLINE_FLOPS
+) -> Sequence[Array]:
+    """Runs a routine that calls LAPACK, whose cost for one matrix is at most `flops`."""
     matrices = tuple(broadcast_matrices(*matrices))
     if target.cpu and LAPACK_BATCHES_DEADLOCK and not target.partitioned:
-        return in_chunks(routine, 1, *matrices)
+        return in_chunks(routine, max(_INLINE_FLOPS // flops, 1), *matrices)
     return routine(*matrices)

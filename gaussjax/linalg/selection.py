@@ -1,5 +1,7 @@
 """Picking a few rows by score, and reading and writing them."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -29,10 +31,10 @@ class Rows:
 
     def put(self, rows: Float[Array, "... count columns"], x: Matrix) -> Matrix:
         """`x` with its chosen rows replaced."""
-        x, rows, indices = broadcast_matrices(x, rows, self._indices)
-        return jnp.vectorize(_put, signature="(d,k),(r,k),(r,1)->(d,k)")(x, rows, indices)
+        return _put(*broadcast_matrices(x, rows, self._indices))
 
 
+@functools.partial(jnp.vectorize, signature="(d,k),(r,k),(r,1)->(d,k)")
 def _put(x: Matrix, rows: Matrix, indices: Int[Array, "count 1"]) -> Matrix:
     return x.at[indices[:, 0]].set(rows, unique_indices=True, mode="promise_in_bounds")
 
@@ -49,7 +51,9 @@ def _find_largest(target: Target, scores: Matrix, count: int) -> list[Array]:
             return jnp.where(positions == best[..., None], -1, scores), best
 
         indices = jnp.moveaxis(lax.scan(step, scores, length=count)[1], 0, -1)
-    return [indices[..., None], (positions[:, None] == indices[..., None, :]).any(-1)[..., None]]
+    indices = indices[..., None]
+    nothing = jnp.zeros_like(scores[..., None], bool)
+    return [indices, _put(nothing, jnp.ones_like(indices, bool), indices)]
 
 
 _largest = Kernel(

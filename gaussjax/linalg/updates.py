@@ -4,6 +4,11 @@ A small orthogonal transformation is worked out from each panel's diagonal block
 the rows beneath it as one matrix product.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -13,7 +18,6 @@ from gaussjax.linalg.arrays import (
     Matrix,
     Square,
     beside,
-    broadcast_matrices,
     diagonal,
     diagonal_matrix,
     eye_like,
@@ -22,10 +26,13 @@ from gaussjax.linalg.arrays import (
     matmul,
     padded,
 )
+from gaussjax.linalg.memory import computed_once
 from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root, rotation
+from gaussjax.linalg.primitive import with_batch_of
 from gaussjax.linalg.triangular import cholesky, solve_lower
 
 _PANEL = 32
+Step = Callable[[Any, Matrix, Array], tuple[Any, Matrix]]
 
 
 @compiled("downdate", "lower")
@@ -58,7 +65,51 @@ def _in_whole_panels(lower: Square) -> Square:
     """L, continued by an identity to a multiple of the panel width."""
     d = lower.shape[-1]
     extra = -d % _PANEL
-    return lower_blocks([[lower], [jnp.eye(extra, d + extra, d, dtype=lower.dtype)]])
+    if extra == 0:
+        return lower
+    continuation = jnp.where(jnp.arange(d + extra) < d, 0, jnp.eye(d + extra, dtype=lower.dtype))
+    return padded(padded(lower, after=extra).mT, after=extra).mT + continuation
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _sweep(step: Step, reverse: bool, lower: Square, state: Any) -> tuple[Square, Any]:
+    """Replaces each panel of columns by `step(state, panel, its first column)`, in place."""
+    count = lower.shape[-1] // _PANEL
+
+    def body(done: Array, carry: tuple[Square, Any]) -> tuple[Square, Any]:
+        lower, state = carry
+        start = (count - 1 - done if reverse else done) * _PANEL
+        state, panel = step(state, lax.dynamic_slice_in_dim(lower, start, _PANEL, -1), start)
+        return lax.dynamic_update_slice_in_dim(lower, panel, start, -1), state
+
+    return lax.fori_loop(0, count, body, (lower, state))
+
+
+@_sweep.defjvp
+def _sweep_jvp(step: Step, reverse: bool, primals: tuple, tangents: tuple) -> tuple:
+    # Run backwards, a loop that works in place would copy the whole matrix for each panel.
+    def by_scan(lower: Square, state: Any) -> tuple[Square, Any]:
+        panels = jnp.moveaxis(lower.reshape(*lower.shape[:-1], -1, _PANEL), -2, 0)
+        inputs = panels, jnp.arange(len(panels)) * _PANEL
+        state, panels = lax.scan(lambda state, x: step(state, *x), state, inputs, reverse=reverse)
+        return jnp.moveaxis(panels, 0, -2).reshape(lower.shape), state
+
+    return jax.jvp(by_scan, primals, tangents)
+
+
+def _rotated(
+    panel: Matrix, others: Matrix, transform: Square, start: Array
+) -> tuple[Matrix, Matrix]:
+    """[panel, others] T, split likewise, with exact zeros above the panel's diagonal."""
+    columns = matmul(beside(panel, others), transform)
+    is_lower = jnp.arange(panel.shape[-2])[:, None] >= start + jnp.arange(_PANEL)
+    return jnp.where(is_lower, columns[..., :_PANEL], 0), columns[..., _PANEL:]
+
+
+def _absorb(vectors: Matrix, panel: Matrix, start: Array) -> tuple[Matrix, Matrix]:
+    block = beside(*(lax.dynamic_slice_in_dim(x, start, _PANEL, -2) for x in (panel, vectors)))
+    panel, vectors = _rotated(panel, vectors, rotation(block), start)
+    return jnp.where(jnp.arange(panel.shape[-2])[:, None] >= start + _PANEL, vectors, 0), panel
 
 
 def add_gram(lower: Square, vectors: Matrix) -> Square:
@@ -66,20 +117,10 @@ def add_gram(lower: Square, vectors: Matrix) -> Square:
     d, k = vectors.shape[-2:]
     if _is_direct(d, k):
         return lower_root(beside(lower, vectors))
-    lower, vectors = broadcast_matrices(_in_whole_panels(lower), vectors)
-    rows = jnp.arange(lower.shape[-1])[:, None]
-
-    def step(panel: Array, state: tuple[Square, Matrix]) -> tuple[Square, Matrix]:
-        lower, vectors = state
-        start = panel * _PANEL
-        columns = beside(lax.dynamic_slice_in_dim(lower, start, _PANEL, -1), vectors)
-        columns = matmul(columns, rotation(lax.dynamic_slice_in_dim(columns, start, _PANEL, -2)))
-        columns = jnp.where(rows >= start + jnp.minimum(jnp.arange(_PANEL + k), _PANEL), columns, 0)
-        lower = lax.dynamic_update_slice_in_dim(lower, columns[..., :_PANEL], start, -1)
-        return lower, columns[..., _PANEL:]
-
-    state = lower, padded(vectors.mT, after=len(rows) - d).mT
-    return lax.fori_loop(0, len(rows) // _PANEL, step, state)[0][..., :d, :d]
+    lower = _in_whole_panels(lower)
+    vectors = padded(vectors.mT, after=lower.shape[-1] - d).mT
+    lower, vectors = with_batch_of(lower, vectors), with_batch_of(vectors, lower)
+    return _sweep(_absorb, False, lower, vectors)[0][..., :d, :d]
 
 
 def subtract_gram(lower: Square, vectors: Matrix) -> Square:
@@ -104,29 +145,23 @@ def observe_root(
         return conditional_root(beside(loadings, noise_root), lower)
     # The rotations keep the signs of the pivots, so make them positive first.
     signs = jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.dtype)[..., None, :]
-    lower = _in_whole_panels(lower * signs)
-    size = lower.shape[-1]
-    loadings = padded(loadings * signs, after=size - d)
-    lower, loadings, given = broadcast_matrices(lower, loadings, lower_root(noise_root))
-    rows = jnp.arange(size)[:, None]
-
+    lower = _in_whole_panels(lower * computed_once(signs))
+    loadings = padded(loadings * signs, after=lower.shape[-1] - d)
+    state = loadings, lower_root(noise_root), jnp.zeros_like(loadings.mT)
+    lower = with_batch_of(lower, *state)
     # From the last panel to the first, so that no column gains entries above its diagonal.
-    def step(done: Array, state: Conditional) -> Conditional:
-        start = size - (done + 1) * _PANEL
-        # Noise columns go first: a zero row must not take one of the panel's as its pivot.
-        top = beside(state.given, lax.dynamic_slice_in_dim(loadings, start, _PANEL, -1))
-        transform = rotation(
-            lower_blocks([[top], [jnp.eye(_PANEL, k + _PANEL, k, dtype=lower.dtype)]])
-        )
-        columns = beside(state.cross, lax.dynamic_slice_in_dim(state.rest, start, _PANEL, -1))
-        columns = matmul(columns, transform)
-        panel = jnp.where(rows >= start + jnp.arange(_PANEL), columns[..., k:], 0)
-        return Conditional(
-            jnp.tril(matmul(top, transform[..., :k])),
-            columns[..., :k],
-            lax.dynamic_update_slice_in_dim(state.rest, panel, start, -1),
-        )
-
-    start = Conditional(given, jnp.zeros_like(loadings.mT), lower)
-    given, cross, rest = lax.fori_loop(0, size // _PANEL, step, start)
+    rest, (_, given, cross) = _sweep(
+        _explain, True, lower, [with_batch_of(x, lower) for x in state]
+    )
     return Conditional(given, cross[..., :d, :], rest[..., :d, :d])
+
+
+def _explain(state: list[Matrix], panel: Matrix, start: Array) -> tuple[list[Matrix], Matrix]:
+    """Moves what y explains of the panel's columns into those of y."""
+    loadings, given, cross = state
+    k = given.shape[-1]
+    # Noise columns go first: a zero row must not take one of the panel's as its pivot.
+    top = beside(given, lax.dynamic_slice_in_dim(loadings, start, _PANEL, -1))
+    transform = rotation(lower_blocks([[top], [jnp.eye(_PANEL, k + _PANEL, k, dtype=top.dtype)]]))
+    panel, cross = _rotated(panel, cross, jnp.roll(transform, (-k, -k), (-2, -1)), start)
+    return [loadings, jnp.tril(matmul(top, transform[..., :k])), cross], panel

@@ -136,11 +136,13 @@ def _regress(
     given: Square, cross: Matrix, rest: Square, x: Vector, semidefinite: bool
 ) -> tuple[Vector, Structure]:
     lower = cholesky(given)
-    weights = solve_lower(lower, cross).mT
+    weights = solve_lower(lower, cross, fresh=True).mT
     schur = rest - gram(weights)
     if semidefinite:
         schur = clear_rounding(schur, diagonal(rest), diagonal(lower) ** 2 / diagonal(given))
-    return matvec(weights, solve_lower(lower, x[..., None])[..., 0]), Dense.unchecked(schur)
+    return matvec(weights, solve_lower(lower, x[..., None], fresh=True)[..., 0]), Dense.unchecked(
+        schur
+    )
 
 
 class _DenseFactor(TriangularFactor):
@@ -149,6 +151,9 @@ class _DenseFactor(TriangularFactor):
     def __init__(self, matrix: Square):
         super().__init__(cholesky(matrix))
         self._matrix = matrix
+
+    def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        return solve_lower(self.lower, columns, transpose, fresh=True)
 
     def logdet(self) -> Scalar:
         return _logdet(self._matrix, self.lower)
@@ -170,12 +175,12 @@ def _logdet_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
 
 @jax.custom_jvp
 def _inverse_quadratic(matrix: Square, lower: Square, x: Vector) -> Scalar:
-    return TriangularFactor(lower).inverse_quadratic(x)
+    return squared_norm(solve_lower(lower, x[..., None], fresh=True)[..., 0])
 
 
 @_inverse_quadratic.defjvp
 def _inverse_quadratic_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
     (_, lower, x), (dmatrix, _, dx) = primals, tangents
-    whitened = solve_lower(lower, x[..., None])
-    solved = solve_lower(lower, whitened, transpose=True)[..., 0]
+    whitened = solve_lower(lower, x[..., None], fresh=True)
+    solved = solve_lower(lower, whitened, transpose=True, fresh=True)[..., 0]
     return squared_norm(whitened[..., 0]), total(solved * (2 * dx - matvec(dmatrix, solved)))

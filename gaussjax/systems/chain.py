@@ -11,7 +11,7 @@ from gaussjax.gaussians.density import count, log_density
 from gaussjax.gaussians.forms import MomentGaussian
 from gaussjax.linalg.arrays import Mask, Scalar, Square, Vector, beside, joined, matvec, stacked
 from gaussjax.linalg.orthogonal import lower_root
-from gaussjax.structures.conversion import as_diagonal, square_root
+from gaussjax.structures.conversion import as_cholesky, as_diagonal
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.structure import Structure
 from gaussjax.systems.linear import LinearGaussian
@@ -29,7 +29,7 @@ class Noise(NamedTuple):
     @classmethod
     def of(cls, structure: Structure) -> "Noise":
         """Both arrays of a structure."""
-        return cls(square_root(structure), structure.to_dense())
+        return cls(as_cholesky(structure).root(), structure.to_dense())
 
 
 class Chain(NamedTuple):

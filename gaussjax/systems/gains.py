@@ -6,14 +6,14 @@ and neither inverts a state covariance.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.gaussians.bayes import condition_root
+from gaussjax.gaussians.bayes import condition_root, nan_if_redundant
 from gaussjax.linalg.arrays import (
     Matrix,
     Square,
@@ -28,18 +28,18 @@ from gaussjax.linalg.arrays import (
 )
 from gaussjax.linalg.least_squares import has_full_rank
 from gaussjax.linalg.orthogonal import Conditional, lower_root
+from gaussjax.linalg.primitive import everywhere, with_batch_of
 from gaussjax.linalg.triangular import invert_lower, solve_lower
+from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.factor import TriangularFactor
 from gaussjax.systems.chain import Chain
 from gaussjax.systems.recursions import (
     TIME,
     Series,
     delayed,
-    lasting,
     length_of,
     prefixes,
     scan_time,
-    with_batch_of,
 )
 
 # Steps between tests of whether a time-invariant recursion has settled.
@@ -90,7 +90,9 @@ def _predict(root: Square, step: _Step) -> Matrix:
     return beside(matmul(step.transition, root), step.process)
 
 
-def _gains_of(parts: Conditional, d: int) -> Gains:
+def _gains_of(parts: Conditional, steps: _Step) -> Gains:
+    d = steps.transition.shape[-1]
+    parts = parts._replace(given=nan_if_redundant(parts, Cholesky.unchecked(steps.sensor)).given)
     whitener = invert_lower(parts.given)
     logdet = TriangularFactor(parts.given).logdet()[..., None, None]
     gain = matmul(parts.cross[..., :d, :], whitener)
@@ -110,7 +112,7 @@ def _in_sequence(
         return _predict(parts.rest[..., :d, :d], step), parts
 
     predicted, parts = scan_time(advance, predicted, steps, length)
-    return predicted, _gains_of(parts, d)
+    return predicted, _gains_of(parts, steps)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -119,32 +121,34 @@ def _until_settled(
 ) -> tuple[Matrix, Gains]:
     """`_in_sequence`, repeating its last step once a block of them differ only by rounding."""
 
-    def advance(predicted: Matrix) -> tuple[Array, Matrix, Gains]:
-        after, gains = _in_sequence(predicted, steps, _BLOCK, backward)
+    def block(state: tuple[Array, Array, Matrix, Gains]) -> tuple[Array, Array, Matrix, Gains]:
+        done, _, predicted, series = state
+        predicted, gains = _in_sequence(predicted, steps, _BLOCK, backward)
         last = gains.root[..., -1:, :, :]
         scales = jnp.abs(last).max(-1, keepdims=True)
-        return (jnp.abs(gains.root - last) <= 8 * eps(last) * scales).all(), after, gains
+        is_settled = everywhere(jnp.abs(gains.root - last) <= 8 * eps(last) * scales)
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=done, axis=TIME)
+        return done + _BLOCK, is_settled, predicted, Gains(*map(put, series, gains))
 
-    def repeat(state: tuple[Array, Matrix, Gains]) -> tuple[Array, Matrix, Gains]:
-        return *state[:2], jax.tree.map(lambda x: lasting(x[..., -1:, :, :], _BLOCK), state[2])
+    def empty(like: Any) -> Series:
+        shape = (*like.shape[:TIME], length + -length % _BLOCK, *like.shape[-2:])
+        return jnp.zeros_like(predicted, shape=shape)
 
-    def block(state: tuple[Array, Matrix, Gains], _: None) -> tuple[tuple, Gains]:
-        state = lax.cond(state[0], repeat, lambda state: advance(state[1]), state)
-        return state, state[2]
+    def continued(x: Series) -> Series:
+        is_known = jnp.arange(length)[:, None, None] < done
+        return jnp.where(
+            is_known, x[..., :length, :, :], lax.dynamic_slice_in_dim(x, done - 1, 1, TIME)
+        )
 
-    def joined(blocks: Array) -> Series:
-        blocks = jnp.moveaxis(blocks, 0, TIME - 1)
-        shape = (*blocks.shape[: TIME - 1], count * _BLOCK, *blocks.shape[-2:])
-        return blocks.reshape(shape)[..., :length, :, :]
-
-    count = -(-length // _BLOCK)
     predicted = with_batch_of(predicted, *(each[..., 0, :, :] for each in steps))
-    start = jax.tree.map(
-        lambda like: jnp.zeros_like(predicted, like.dtype, like.shape),
-        jax.eval_shape(advance, predicted),
+    shapes = jax.eval_shape(lambda: _in_sequence(predicted, steps, 1, backward)[1])
+    done, is_settled = (jnp.zeros_like(everywhere(predicted == 0), kind) for kind in (int, bool))
+    done, _, predicted, series = lax.while_loop(
+        lambda state: (state[0] < length) & ~state[1],
+        block,
+        (done, is_settled, predicted, Gains(*map(empty, shapes))),
     )
-    (_, predicted, _), blocks = lax.scan(block, (start[0], predicted, start[2]), length=count)
-    return predicted, jax.tree.map(joined, blocks)
+    return predicted, Gains(*map(continued, series))
 
 
 @_until_settled.defjvp
@@ -190,7 +194,9 @@ def _in_parallel(initial: Series, steps: _Step, length: int, backward: bool) -> 
     is_regular = has_full_rank(given, d)[..., None, None]
     spans = _Span(*(nan_unless(is_regular, each) for each in broadcast_matrices(*spans)))
     roots = prefixes(_join, spans).root
-    gains = _gains_of(_update(delayed(initial, _predict(roots, steps), length), steps, backward), d)
+    gains = _gains_of(
+        _update(delayed(initial, _predict(roots, steps), length), steps, backward), steps
+    )
     # Backward blocks refer to this step's root and to the scan's root of the step before. The two
     # roots of one covariance can differ where it is singular by rounding.
     scales = jnp.abs(roots).max(-1, keepdims=True)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from gaussjax.linalg.arrays import beside, broadcast_matrices, matmul
 from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.primitive import with_batch_of
 
 Series = Float[Array, "... T rows columns"]
 Tree = TypeVar("Tree")
@@ -42,13 +43,6 @@ def delayed(first: Series, x: Series, length: int) -> Series:
 def advanced(x: Series, last: Array | float = 0) -> Series:
     """x[t + 1] at each time but the last."""
     return jnp.concatenate([x[..., 1:, :, :], last + jnp.zeros_like(x[..., :1, :, :])], TIME)
-
-
-def with_batch_of(x: Array, *others: Array) -> Array:
-    """`x`, with the batch and the mesh axes of `others` too, as a loop's carry needs."""
-    for other in others:
-        x = x + jnp.zeros_like(other, shape=(*other.shape[:-2], 1, 1))
-    return x
 
 
 def scan_time(

@@ -1,0 +1,83 @@
+"""The matrix product as a primitive, so that derivatives too get the fast form for their shape."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+from jaxtyping import Array, Float
+
+from gaussjax.linalg.primitive import OLD_JAXLIB, Kernel, Target, with_type_of
+
+Matrix = Float[Array, "... rows columns"]
+
+# GPUs and TPUs round float32 operands unless every product says otherwise.
+_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+# Up to this many terms, a sum written out fuses with its neighbours and beats a library call.
+_FEW_TERMS = 8
+
+
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    """A B, with batch axes that broadcast."""
+    if a.shape[-1] == 1:
+        return a * b
+    if a.size == 0 or b.size == 0:
+        return _einsum("...ij,...jk->...ik", a, b)
+    return _product(with_type_of(a, b), with_type_of(b, a))[0]
+
+
+def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
+    (rows, terms), columns = a.shape[-2:], b.shape[-1]
+    is_batch = min(math.prod(a.shape[:-2]), math.prod(b.shape[:-2])) > 1
+    if columns == 1:
+        if terms > _FEW_TERMS or (terms > 4 and not is_batch and b.size > 64):
+            return [_einsum("...j,...ij->...i", b[..., 0], a)[..., None]]
+        products = (a[..., j] * b[..., j, :] for j in range(terms))
+        return [functools.reduce(operator.add, products)[..., None]]
+    if terms <= _FEW_TERMS and (is_batch or rows * columns <= 16):
+        products = (a[..., :, j, None] * b[..., None, j, :] for j in range(terms))
+        return [functools.reduce(operator.add, products)]
+    if target.cpu and OLD_JAXLIB and is_batch:
+        # If a transpose is folded into it, the product goes one matrix at a time.
+        a = lax.optimization_barrier(a)
+    return [_einsum("...ij,...jk->...ik", a, b)]
+
+
+_product = Kernel("matmul", _multiply, lambda a, b: [a[..., :1] * b[..., :1, :]], spread=False)
+
+
+def _transpose(cotangents: Sequence[Any], a: Any, b: Any) -> list[Array | None]:
+    cotangent = ad.instantiate_zeros(cotangents[0])
+    if ad.is_undefined_primal(a):
+        return [_summed_product(cotangent, b, a.aval.shape), None]
+    return [None, _summed_product(a.mT, cotangent.mT, b.aval.shape)]
+
+
+def _summed_product(x: Matrix, y: Matrix, shape: tuple[int, ...]) -> Matrix:
+    """X Y^T summed down to `shape`, with that sum as part of the product."""
+    x, y = (lax.broadcast_to_rank(z, len(shape)) for z in (x, y))
+    shared = [
+        axis for axis, size in enumerate(shape[:-2]) if size < x.shape[axis] or size < y.shape[axis]
+    ]
+    if not shared:
+        return matmul(x, y.mT)
+
+    def folded(z: Matrix) -> Matrix:
+        # Shared axes stay outermost, which keeps a sharded batch in place.
+        z = jnp.moveaxis(z.mT, shared, range(-2 - len(shared), -2))
+        return z.reshape(*z.shape[: -2 - len(shared)], -1, z.shape[-1])
+
+    return matmul(folded(x).mT, folded(y)).reshape(shape)
+
+
+ad.primitive_transposes[_product.primitive] = _transpose
+
+
+@_product.defjvp
+def _product_jvp(a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None) -> tuple:
+    changes = [matmul(*pair) for pair in ((da, b), (a, db)) if all(x is not None for x in pair)]
+    return [matmul(a, b)], [functools.reduce(operator.add, changes)]
