@@ -7,6 +7,7 @@ import pytest
 from derivatives import assert_derivatives
 from oracles import assert_all_close, assert_close
 
+import gaussjax as gj
 from gaussjax import linalg
 from gaussjax.linalg.triangular import cholesky, invert_lower, solve_lower
 
@@ -201,7 +202,7 @@ def test_identities_with_singular_or_empty_parts():
     assert linalg.slogdet_update(np.eye(2), nothing, nothing) == (1, 0)
 
 
-@pytest.mark.parametrize(("platform", "dim"), [("cuda", 3), ("tpu", 70)])
+@pytest.mark.parametrize(("platform", "dim"), [("cuda", 10), ("tpu", 70)])
 def test_kernels_lower_for_accelerators_at_full_precision(platform, dim):
     def loss(lower, vectors):
         results = [linalg.cholesky_update(lower, vectors, downdate) for downdate in (False, True)]

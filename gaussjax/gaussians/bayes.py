@@ -7,48 +7,45 @@
     otherwise                              triangularise the joint root of (y, x)
 """
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
 from gaussjax.gaussians.density import count, log_density
+from gaussjax.gaussians.evidence import (
+    Evidence,
+    Posterior,
+    exact_rows,
+    from_conditional,
+    has_density,
+    in_sequence,
+    is_tall,
+    nan_if_redundant,
+)
+from gaussjax.gaussians.regression import by_least_squares, by_normal_equations, regress
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
     Scalar,
-    Square,
     Vector,
     beside,
-    diagonal,
     diagonal_matrix,
     eps,
-    eye_like,
-    joined,
     matmul,
     matvec,
     nan_unless,
-    quotient,
     squared_norm,
-    stacked,
-    symmetric_part,
-    total,
 )
-from gaussjax.linalg.least_squares import has_full_rank, least_squares
+from gaussjax.linalg.least_squares import has_full_rank
 from gaussjax.linalg.orthogonal import (
-    Conditional,
-    conditional_root,
     decompose,
-    live_rows,
     lower_root,
 )
-from gaussjax.linalg.primitive import shortcut
 from gaussjax.linalg.selection import Rows
-from gaussjax.linalg.triangular import cholesky, solve_lower
+from gaussjax.linalg.triangular import solve_lower
 from gaussjax.linalg.updates import observe_root
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import as_cholesky, as_diagonal, square_root
+from gaussjax.structures.conversion import as_cholesky, square_root
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.factor import Factor, TriangularFactor
@@ -58,42 +55,6 @@ from gaussjax.structures.structure import Structure
 
 # Entries in H from which the normal equations are worth trying.
 _LARGE_DESIGN = 2**15
-
-
-class Evidence(NamedTuple):
-    """The observation y = `matrix` x + `noise`."""
-
-    matrix: Matrix
-    noise: Structure
-    y: Vector
-
-    def masked(self, mask: Mask | None) -> "Evidence":
-        """With each missing row made a zero that is observed with unit noise."""
-        if mask is None:
-            return self
-        matrix = jnp.where(mask[..., None], self.matrix, 0)
-        return Evidence(matrix, self.noise.restrict(mask), jnp.where(mask, self.y, 0))
-
-    def whitened(self, factor: Factor) -> tuple[Matrix, Vector]:
-        """H and y, divided by a root of the noise."""
-        return factor.solve(self.matrix), factor.solve(self.y[..., None])[..., 0]
-
-    def split(self, number: int) -> tuple["Evidence", "Evidence"]:
-        """The `number` rows of a diagonal noise that may be zero, and the rest, masked."""
-        variances = self.noise.diagonal()
-        rows = Rows(1 / variances, number)
-        noise, y = (rows.take(vector[..., None])[..., 0] for vector in (variances, self.y))
-        sharp = Evidence(rows.take(self.matrix), Diagonal.unchecked(noise), y)
-        return sharp, self.masked(~rows.mask)
-
-
-class Posterior(NamedTuple):
-    """x given y, and the terms y^T S^-1 y and log det S of the evidence N(y; 0, S)."""
-
-    mean: Vector
-    covariance: Structure
-    quadratic: Scalar
-    logdet: Scalar
 
 
 def observe(
@@ -116,57 +77,14 @@ def observe(
             posterior = posterior._replace(logdet=posterior.logdet + prior.logdet())
     elif is_tall(evidence):
         is_large = isinstance(evidence.noise, Diagonal) and k * d >= _LARGE_DESIGN
-        method = _by_normal_equations if is_large else _by_least_squares
+        method = by_normal_equations if is_large else by_least_squares
         posterior = method(square_root(prior), evidence)
     else:
         lower = as_cholesky(prior).root()
         parts = observe_root(lower, matmul(evidence.matrix, lower), evidence.noise.root())
-        posterior = _from_conditional(nan_if_redundant(parts, evidence.noise), evidence.y)
+        posterior = from_conditional(nan_if_redundant(parts, evidence.noise), evidence.y)
     log_evidence = log_density(posterior.quadratic, posterior.logdet, dim)
     return posterior.mean, posterior.covariance, log_evidence
-
-
-def is_tall(evidence: Evidence) -> bool:
-    """Whether there are many more rows than unknowns, with noise that need not go dense."""
-    k, d = evidence.matrix.shape[-2:]
-    noise = evidence.noise.inner if isinstance(evidence.noise, Inverse) else evidence.noise
-    return k > 2 * d + 1 and noise.expansion() is not None
-
-
-def condition_root(root: Matrix, matrix: Matrix, noise_root: Matrix) -> Conditional:
-    """The conditional of x = R z given y. Rows of R beyond H's columns are carried along."""
-    loadings = matmul(matrix, root[..., : matrix.shape[-1], :])
-    return conditional_root(beside(loadings, noise_root), root)
-
-
-def nan_if_redundant(parts: Conditional, noise: Structure) -> Conditional:
-    """NaN where y has a singular covariance, whose last pivots would be only rounding."""
-    is_regular = _is_regular(parts.given, noise)[..., None, None]
-    return Conditional(*(nan_unless(is_regular, part) for part in parts))
-
-
-def _exact_rows(noise: Structure) -> Mask:
-    """The rows that may have no noise beyond that of the rows before them."""
-    if isinstance(noise, Diagonal | LowRank):
-        return noise.diag == 0
-    if isinstance(noise, Dense | Cholesky):
-        return ~live_rows(as_cholesky(noise).lower)
-    return jnp.zeros(noise.dim, bool)
-
-
-def _is_regular(given: Square, noise: Structure) -> Bool[Array, "..."]:
-    """Whether every exact row says something that the rows before it do not."""
-    rounding = 16 * eps(given) * jnp.abs(given).sum(-1)
-    return ((jnp.abs(diagonal(given)) > rounding) | ~_exact_rows(noise)).all(-1)
-
-
-def _from_conditional(parts: Conditional, y: Vector) -> Posterior:
-    innovation = TriangularFactor(parts.given)
-    whitened = innovation.solve(y[..., None])[..., 0]
-    covariance = Cholesky.unchecked(parts.rest)
-    return Posterior(
-        matvec(parts.cross, whitened), covariance, squared_norm(whitened), innovation.logdet()
-    )
 
 
 def _updatable_precision(prior: Structure) -> Structure | None:
@@ -185,7 +103,7 @@ def _definite_noise(noise: Structure, signal: Vector) -> Factor:
 
     A precision cannot hold an exact constraint. A sharper one would swamp the other directions.
     """
-    floor = jnp.where(_exact_rows(noise), lax.stop_gradient(eps(signal) * signal), 0)
+    floor = jnp.where(exact_rows(noise), lax.stop_gradient(eps(signal) * signal), 0)
     if isinstance(noise, Cholesky):
         return TriangularFactor(lower_root(beside(noise.root(), diagonal_matrix(jnp.sqrt(floor)))))
     return (
@@ -198,7 +116,7 @@ def _by_precision(prior: Structure, precision: Structure, evidence: Evidence) ->
     factor = prior.factor_out()
     loadings = factor.apply(evidence.matrix.mT, transpose=True).mT
     given, basis = decompose(beside(loadings, evidence.noise.root()), regular=k)
-    is_regular = _is_regular(given, evidence.noise)[..., None, None]
+    is_regular = has_density(given, evidence.noise)[..., None, None]
     given = nan_unless(is_regular, given)
     whitened = solve_lower(given, evidence.y[..., None])
     mean = factor.apply(matmul(basis[..., :d].mT, whitened))[..., 0]
@@ -207,14 +125,6 @@ def _by_precision(prior: Structure, precision: Structure, evidence: Evidence) ->
     return Posterior(
         mean, covariance, squared_norm(whitened[..., 0]), TriangularFactor(given).logdet()
     )
-
-
-def _regress(prior_rows: Matrix, design: Matrix, targets: Vector, noise: Factor) -> Posterior:
-    """Least squares, with the prior as rows whose targets are zero. Its log det is left out."""
-    zeros = jnp.zeros(prior_rows.shape[-2], design.dtype)
-    x, quadratic, lower = least_squares(stacked(design, prior_rows), joined(targets, zeros))
-    precision = Cholesky.unchecked(lower)
-    return Posterior(x, precision.inverse(), quadratic, noise.logdet() + precision.logdet())
 
 
 def _by_stacking(prior_rows: Matrix, evidence: Evidence) -> Posterior:
@@ -228,7 +138,7 @@ def _by_stacking(prior_rows: Matrix, evidence: Evidence) -> Posterior:
         noise = Diagonal.unchecked(jnp.where(noise.diag == 0, stand_ins, noise.diag))
     factor = noise.factor_out()
     design, targets = evidence.whitened(factor)
-    posterior = _regress(prior_rows, design, targets, factor)
+    posterior = regress(prior_rows, design, targets, factor)
     if prior_rows.shape[-2] == 0:
         posterior = _nan_unless(has_full_rank(posterior.covariance.inverse().root(), k), posterior)
     if not isinstance(evidence.noise, Diagonal) or k * d == 0:
@@ -242,7 +152,7 @@ def _by_stacking(prior_rows: Matrix, evidence: Evidence) -> Posterior:
         gaps, flags = (rows.take(vector[..., None])[..., 0] for vector in (gaps, flags))
         exact = Evidence(rows.take(design), Diagonal.unchecked(0 * flags), gaps).masked(flags > 0)
         second = _by_precision(first.covariance, first.covariance.inverse(), exact)
-        return _nan_unless(is_exact.sum(-1) <= d, _in_sequence(first, second))
+        return _nan_unless(is_exact.sum(-1) <= d, in_sequence(first, second))
 
     return lax.cond(is_exact.any(), constrained, lambda first: first, posterior)
 
@@ -264,49 +174,3 @@ def _nan_unless(valid: Bool[Array, "..."], posterior: Posterior) -> Posterior:
     return Posterior(
         guarded(mean, 1), covariance.map_leaves(guarded), quadratic, guarded(logdet, 0)
     )
-
-
-def _in_sequence(first: Posterior, second: Posterior) -> Posterior:
-    """`second` is centred on the mean of `first`."""
-    quadratic, logdet = first.quadratic + second.quadratic, first.logdet + second.logdet
-    return Posterior(first.mean + second.mean, second.covariance, quadratic, logdet)
-
-
-def _by_least_squares(root: Square, evidence: Evidence) -> Posterior:
-    """Regresses on z, where x = R z: that problem has full rank even if R and H do not."""
-    number = root.shape[-1] if as_diagonal(evidence.noise) else 0
-    sharp, plain = evidence.split(number) if number else (None, evidence)
-    noise = plain.noise.factor_out()
-    design, targets = plain.whitened(noise)
-    first = _regress(eye_like(root), matmul(design, root), targets, noise)
-    mean, root = (
-        matvec(root, first.mean),
-        first.covariance.root_multiply(root.mT, transpose=True).mT,
-    )
-    if sharp is None:
-        return Posterior(mean, Cholesky.from_root(root), first.quadratic, first.logdet)
-    parts = nan_if_redundant(condition_root(root, sharp.matrix, sharp.noise.root()), sharp.noise)
-    second = _from_conditional(parts, sharp.y - matvec(sharp.matrix, mean))
-    return _in_sequence(first._replace(mean=mean), second)
-
-
-def _by_normal_equations(root: Square, evidence: Evidence) -> Posterior:
-    """`_by_least_squares` from one product, when squaring the condition number costs no digit."""
-    matrix, variances = evidence.matrix, evidence.noise.diagonal()
-    weights = quotient(1.0, jnp.where(variances > 0, variances, 1))
-    information = symmetric_part(matmul(matrix.mT, weights[..., None] * matrix))
-    precision = eye_like(root) + symmetric_part(matmul(root.mT, matmul(information, root)))
-
-    def fast() -> Posterior:
-        factor = TriangularFactor(cholesky(precision))
-        slope = matvec(root.mT, matmul((weights * evidence.y)[..., None, :], matrix)[..., 0, :])
-        latent = factor.inverse_multiply(slope[..., None])[..., 0]
-        mean = matvec(root, latent)
-        misfit = total(weights * (evidence.y - matvec(matrix, mean)) ** 2) + squared_norm(latent)
-        covariance = Cholesky.from_root(factor.solve(root.mT).mT)
-        return Posterior(mean, covariance, misfit, evidence.noise.logdet() + factor.logdet())
-
-    # Rounding in H^T H is relative to its diagonal. This is its size beside the posterior's spread.
-    spread = solve_lower(cholesky(lax.stop_gradient(precision)), lax.stop_gradient(root).mT)
-    is_safe = (squared_norm(spread.mT) * diagonal(information) < 4).all() & (variances > 0).all()
-    return shortcut(is_safe, fast, lambda: _by_least_squares(root, evidence))

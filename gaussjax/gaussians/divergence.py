@@ -5,6 +5,8 @@ parameters first, so that a small divergence keeps its relative accuracy. The lo
 subtracts the logs of r pivots, which leaves an absolute error of a few roundings for each.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -105,11 +107,12 @@ def _expanded_mismatch(p: Expansion, q: Expansion, p_factor: Factor, q_factor: F
 @jax.custom_jvp
 def _excess(p: Array, q: Array) -> Array:
     """p / q - 1 - log(p / q), which is never negative."""
-    ratio, change = p / q, (p - q) / q
+    change = (p - q) / q
     series = 0
     for power in range(8 if p.dtype == jnp.float32 else 18, 1, -1):
         series = 1 / power - change * series
-    direct = (ratio - 1) - _log_of(ratio, p, q)
+    ratio, logarithm = _ratio_and_log(p, q)
+    direct = (ratio - 1) - logarithm
     return jnp.where(jnp.abs(change) < _SERIES_RADIUS, change * change * series, direct)
 
 
@@ -120,17 +123,21 @@ def _excess_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> 
     return _excess(p, q), change * quotient(1.0, p) * dp - change * quotient(1.0, q) * dq
 
 
-def _log_of(ratio: Array, p: Array, q: Array) -> Array:
-    """The log of `ratio` = p / q, which may have underflowed where its square root has not."""
-    is_lost = ratio < jnp.finfo(ratio.dtype).tiny
-    logarithm = jnp.log(jnp.where(is_lost, jnp.sqrt(p) / jnp.sqrt(q), ratio))
-    return jnp.where(is_lost, 2 * logarithm, logarithm)
+def _ratio_and_log(p: Array, q: Array) -> tuple[Array, Array]:
+    """p / q and its log, which is finite where the ratio itself would underflow."""
+    bits = -jnp.finfo(p.dtype).minexp - 16
+    is_lost = p < q * 2.0**-bits
+    scaled = jnp.where(is_lost, p * 2.0**bits, p) / q
+    logarithm = jnp.log(scaled)
+    return jnp.where(is_lost, 0, scaled), jnp.where(
+        is_lost, logarithm - bits * math.log(2), logarithm
+    )
 
 
 @jax.custom_jvp
 def _log_ratio(p: Array, q: Array) -> Array:
     """log(p / q), accurate relative to itself when p is near q."""
-    return jnp.where(p < q / 2, _log_of(p / q, p, q), jnp.log1p((p - q) / q))
+    return jnp.where(p < q / 2, _ratio_and_log(p, q)[1], jnp.log1p((p - q) / q))
 
 
 @_log_ratio.defjvp

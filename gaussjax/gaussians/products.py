@@ -2,8 +2,9 @@
 
 import jax.numpy as jnp
 
-from gaussjax.gaussians.bayes import Evidence, observe
+from gaussjax.gaussians.bayes import observe
 from gaussjax.gaussians.density import centred_log_prob
+from gaussjax.gaussians.evidence import Evidence
 from gaussjax.linalg.arrays import (
     Scalar,
     Vector,

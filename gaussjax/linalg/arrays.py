@@ -40,7 +40,7 @@ def total(x: Vector) -> Scalar:
 
 def _add_up(target: Target, x: Vector) -> list[Array]:
     if x.shape[-1] <= _SHORT_AXIS:
-        return [functools.reduce(operator.add, jnp.unstack(x, axis=-1))]
+        return [materialize(target, functools.reduce(operator.add, jnp.unstack(x, axis=-1)))]
     return [x.sum(-1)]
 
 

@@ -27,7 +27,7 @@ from gaussjax.linalg.arrays import (
     squared_norm,
     symmetric_part,
 )
-from gaussjax.linalg.memory import materialize
+from gaussjax.linalg.memory import computed_once, materialize
 from gaussjax.linalg.primitive import Kernel, Target
 from gaussjax.linalg.schedule import avoids_library, batch_size, in_lanes, in_library
 from gaussjax.linalg.triangular import cholesky_tangent, factorize, solve_lower
@@ -105,7 +105,7 @@ def live_rows(lower: Square, regular: int = 0) -> Mask:
     """
     pivots = jnp.abs(diagonal(lower))
     ratios = lower[..., regular:] / jnp.where(pivots == 0, 1, pivots)[..., None]
-    is_live = (pivots > 0) & (squared_norm(ratios) < eps(lower) ** (-4 / 3))
+    is_live = (pivots > 0) & (computed_once(squared_norm(ratios)) < eps(lower) ** (-4 / 3))
     return is_live | (jnp.arange(lower.shape[-1]) < regular)
 
 
@@ -172,7 +172,8 @@ def _find_capacitance_root(target: Target, rows: Matrix) -> list[Array]:
     is_sound = (diagonal(lower) ** 2 > eps(rows) ** 0.5 * diagonal(matrix)).all(-1)
 
     def without_the_product(lower: Square) -> Square:
-        careful = orthogonalize(target, beside(rows, eye_like(rows)))[0]
+        # In two steps, since appending to a sharded axis would gather it.
+        careful = orthogonalize(target, beside(orthogonalize(target, rows)[0], eye_like(rows)))[0]
         return jnp.where(is_sound[..., None, None], lower, careful)
 
     return [lax.cond(is_sound.all(), lambda lower: lower, without_the_product, lower)]

@@ -11,6 +11,7 @@ from jax import lax
 from jax.interpreters import ad
 from jaxtyping import Array, Float
 
+from gaussjax.linalg.memory import materialize
 from gaussjax.linalg.primitive import OLD_JAXLIB, Kernel, Target, with_type_of
 
 Matrix = Float[Array, "... rows columns"]
@@ -40,9 +41,10 @@ def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
         return [functools.reduce(operator.add, products)[..., None]]
     if terms <= _FEW_TERMS and (is_batch or rows * columns <= 16):
         products = (a[..., :, j, None] * b[..., None, j, :] for j in range(terms))
-        return [functools.reduce(operator.add, products)]
-    if target.cpu and OLD_JAXLIB and is_batch:
-        # If a transpose is folded into it, the product goes one matrix at a time.
+        product = functools.reduce(operator.add, products)
+        return [materialize(target, product) if terms > 4 else product]
+    if target.cpu and OLD_JAXLIB and (is_batch or rows <= 16 < terms // 64):
+        # With a transpose folded into it, a batched or very thin product takes a slow path.
         a = lax.optimization_barrier(a)
     return [_einsum("...ij,...jk->...ik", a, b)]
 
@@ -79,5 +81,5 @@ ad.primitive_transposes[_product.primitive] = _transpose
 
 @_product.defjvp
 def _product_jvp(a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None) -> tuple:
-    changes = [matmul(*pair) for pair in ((da, b), (a, db)) if all(x is not None for x in pair)]
+    changes = [matmul(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
     return [matmul(a, b)], [functools.reduce(operator.add, changes)]

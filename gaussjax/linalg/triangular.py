@@ -61,8 +61,7 @@ def _symmetrize(target: Target, matrix: Square) -> Square:
     # Rows this far apart collide in the cache, unless the transpose runs by itself and is tiled.
     mirror = materialize(target, matrix.mT) if matrix.shape[-1] % 512 == 0 else matrix.mT
     tolerance = _ASYMMETRY * jnp.maximum(outer(roots, roots), jnp.abs(matrix))
-    average = jnp.where(jnp.abs(matrix - mirror) <= tolerance, (matrix + mirror) / 2, jnp.nan)
-    return materialize(target, average)
+    return jnp.where(jnp.abs(matrix - mirror) <= tolerance, (matrix + mirror) / 2, jnp.nan)
 
 
 def half_lower(x: Square) -> Square:
@@ -91,7 +90,9 @@ def factorize(target: Target, matrix: Square) -> Square:
 
     matrix = _symmetrize(target, matrix)
     if _unrolls(target, matrix, matrix):
-        return in_lanes(target, lambda matrix: [lanes.cholesky(matrix)], matrix)[0]
+        return in_lanes(
+            target, lambda matrix: [lanes.cholesky(matrix)], materialize(target, matrix)
+        )[0]
     if target.cpu and avoids_library(target, matrix, 12 if OLD_JAXLIB else 32, 12):
         return loops.cholesky(target, matrix)
     return in_library(target, large, matrix, flops=matrix.shape[-1] ** 3 // 3)[0]
@@ -106,7 +107,7 @@ def _substitute(
         return [solve(lower if fresh else lower.mT, columns.mT, transpose_a=transpose != fresh).mT]
 
     if _unrolls(target, lower, columns):
-        return in_lanes(target, lambda *pair: [lanes.solve(*pair, transpose)], lower, columns)[0]
+        return in_lanes(target, lambda a, b: [lanes.solve(a, b, transpose)], lower, columns)[0]
     batched_limit = 128 if columns.shape[-1] == 1 else 20
     if target.cpu and avoids_library(target, lower, batched_limit, 12):
         return loops.solve(target, lower, columns, transpose)
@@ -141,7 +142,9 @@ def _solve_by_shape(
 _cholesky = Kernel("cholesky", lambda target, a: [factorize(target, a)], lambda a: [a])
 _invert = Kernel("invert_lower", lambda target, a: [invert(target, a)], lambda a: [a])
 _solve = Kernel("solve_lower", _solve_by_shape, lambda lower, columns, **options: [columns])
-_symmetrized = Kernel("symmetrized", lambda target, a: [_symmetrize(target, a)], lambda a: [a])
+_symmetrized = Kernel(
+    "symmetrized", lambda target, a: [materialize(target, _symmetrize(target, a))], lambda a: [a]
+)
 _symmetrized.defjvp(lambda matrix, tangent: ([symmetrized(matrix)], [symmetric_part(tangent)]))
 
 

@@ -24,6 +24,7 @@ from gaussjax.linalg.arrays import (
     gram,
     lower_blocks,
     matmul,
+    nan_unless,
     padded,
 )
 from gaussjax.linalg.memory import computed_once
@@ -133,7 +134,8 @@ def subtract_gram(lower: Square, vectors: Matrix) -> Square:
     tiny = jnp.where(diagonal(lower) == 0, jnp.finfo(lower.dtype).tiny, 0).astype(lower.dtype)
     loadings = solve_lower(lower + diagonal_matrix(tiny), vectors).mT
     noise_root = cholesky(eye_like(loadings) - gram(loadings))
-    return observe_root(lower, loadings, noise_root).rest
+    is_definite = jnp.isfinite(noise_root).all((-2, -1), keepdims=True)
+    return nan_unless(is_definite, observe_root(lower, loadings, noise_root).rest)
 
 
 def observe_root(

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gaussjax.gaussians.bayes import Evidence, is_tall
 from gaussjax.gaussians.density import count, log_density
+from gaussjax.gaussians.evidence import Evidence, is_tall
 from gaussjax.gaussians.forms import MomentGaussian
 from gaussjax.linalg.arrays import Mask, Scalar, Square, Vector, beside, joined, matvec, stacked
 from gaussjax.linalg.orthogonal import lower_root
@@ -70,7 +70,7 @@ def build_chain(
     The last batch axis of each argument is time.
     """
     evidence = Evidence(observation.matrix, observation.noise, y - observation.offset).masked(mask)
-    observed, logdet = count(y, mask), 0
+    observed, logdet = count(y, mask), jnp.zeros((), y.dtype)
     if is_tall(evidence):
         evidence, logdet = _compress(evidence)
     y = evidence.y

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.gaussians.bayes import condition_root, nan_if_redundant
+from gaussjax.gaussians.evidence import condition_root, nan_if_redundant
 from gaussjax.linalg.arrays import (
     Matrix,
     Square,

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.gaussians.bayes import Evidence, condition_root, nan_if_redundant, observe
+from gaussjax.gaussians.bayes import observe
 from gaussjax.gaussians.density import count, log_density
+from gaussjax.gaussians.evidence import Evidence, condition_root, nan_if_redundant
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian, Update, check_gaussian
 from gaussjax.inputs import (

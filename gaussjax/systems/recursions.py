@@ -80,9 +80,13 @@ def prefixes(combine: Callable[[Tree, Tree], Tree], elements: Tree) -> Tree:
         x = jnp.moveaxis(x, 0, TIME)
         return x.reshape(*x.shape[:-4], groups * width, *x.shape[-2:])[..., :length, :, :]
 
+    def extend(so_far: Tree, new: Tree) -> tuple[Tree, Tree]:
+        so_far = combine(so_far, new)
+        return so_far, so_far
+
     elements = jax.tree.map(grouped, elements)
     heads, tails = (jax.tree.map(lambda x, at=at: x[at], elements) for at in (0, slice(1, None)))
-    totals, partial = lax.scan(lambda so_far, new: (combine(so_far, new),) * 2, heads, tails)
+    totals, partial = lax.scan(extend, heads, tails)
     within = jax.tree.map(lambda head, rest: jnp.concatenate([head[None], rest]), heads, partial)
     if groups > 1:
         before = prefixes(combine, jax.tree.map(lambda x: x[..., :-1, :, :], totals))
