@@ -59,7 +59,9 @@ def update(count, d, k):
     label = f"update n={count} d={d} k={k}"
     yield Cell(label, inputs, {US: ours, "textbook": theirs}, (False,), summary=lambda r: r[::2])
     contestants = {US: with_loss(ours, 2), "textbook": with_loss(theirs, 1)}
-    yield Cell(label, inputs, contestants, (True,), compared=(0, 1, 2, 3))
+    # The textbook's gradient in the prior mean loses two digits to a million rows.
+    tolerance = 0.1 if k > d else Cell.tolerance
+    yield Cell(label, inputs, contestants, (True,), compared=(0, 1, 2, 3), tolerance=tolerance)
 
 
 def missing(structure, count, d, r=0):

@@ -336,3 +336,10 @@ def test_rescaling_coordinates_rescales_the_gradient(rng, first, second):
 def test_kl_between_distant_scales(build):
     p, q = (centred(build(np.array([variance]))) for variance in (1e-30, 1e30))
     assert_allclose(p.kl_divergence(q), (60 * np.log(10) - 1) / 2, rtol=1e-4)
+
+
+def test_conditionals_of_singular_covariances_stay_valid(rng):
+    """One in a few hundred has rounding well beyond its own variances."""
+    roots = rng.normal(size=(5000, 8, 4)).astype(np.float32)
+    conditional = gj.MomentGaussian(0, roots @ roots.mT).condition(slice(0, 3), 0)
+    assert np.asarray(conditional.is_valid()).all()

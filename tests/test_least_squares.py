@@ -132,16 +132,15 @@ def test_large_design_with_and_without_the_normal_equations(rng, collinearity):
         posterior, evidence = model.update(gj.MomentGaussian(np.zeros(3), 4), y)
         return evidence, (posterior.mean, posterior.variance)
 
-    def expected(scale):
-        design = np.vstack([matrix / (scale**0.5 * stddev[:, None]), np.eye(3) / 2])
-        targets = np.append(y / (scale**0.5 * stddev), np.zeros(3))
-        basis, upper = np.linalg.qr(design)
-        mean = np.linalg.solve(upper, basis.T @ targets)
-        logdet = np.log(2 * np.pi * scale * stddev**2).sum() + np.log(4 * np.diag(upper) ** 2).sum()
-        misfit = ((targets - basis @ (basis.T @ targets)) ** 2).sum()
-        return -(misfit + logdet) / 2, mean, (np.linalg.inv(upper) ** 2).sum(1)
+    basis, upper = np.linalg.qr(np.vstack([matrix / stddev[:, None], np.eye(3) / 2]))
+    targets = np.append(y / stddev, np.zeros(3))
+    residuals = targets - basis @ (basis.T @ targets)
+    logdet = np.log(2 * np.pi * stddev**2).sum() + np.log(4 * np.diag(upper) ** 2).sum()
 
-    (evidence, moments), slope = jax.jit(jax.value_and_grad(summary, has_aux=True))(1.0)
-    for actual, right in zip((evidence, *moments), expected(1), strict=True):
-        np.testing.assert_allclose(actual, right, rtol=1e-7)
-    np.testing.assert_allclose(slope, (expected(1.001)[0] - expected(0.999)[0]) / 0.002, rtol=1e-4)
+    (evidence, (mean, variance)), slope = jax.jit(jax.value_and_grad(summary, has_aux=True))(1.0)
+    np.testing.assert_allclose(evidence, -(residuals @ residuals + logdet) / 2, rtol=1e-7)
+    np.testing.assert_allclose(mean, np.linalg.solve(upper, basis.T @ targets), rtol=1e-7)
+    np.testing.assert_allclose(variance, (np.linalg.inv(upper) ** 2).sum(1), rtol=1e-7)
+    # Scaling the noise: each row gives its squared residual and its leverage, less one.
+    expected_slope = (residuals**2 + (basis**2).sum(1) - 1)[:-3].sum() / 2
+    np.testing.assert_allclose(slope, expected_slope, rtol=1e-4)

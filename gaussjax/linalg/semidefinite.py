@@ -26,8 +26,9 @@ from gaussjax.linalg.triangular import factorize, half_lower, invert, symmetrize
 
 # A pivot below this many roundings of its scale counts as zero.
 _ZERO_PIVOT = 8
-# A pivot that keeps this much of its scale has lost too few digits to change sign.
-_MILD_CANCELLATION = 1 / 64
+# Rounding in a Schur complement grows as its variances and the eliminated pivots shrink. Down to
+# this product of their shares, it stays within what `semidefinite_root` accepts.
+_MILD_CANCELLATION = 1 / 3
 
 
 def semidefinite_root(matrix: Square) -> Square:
@@ -114,17 +115,18 @@ def _find_root(target: Target, matrix: Square, triangular: bool, inverse: bool) 
 
 def _find_cleared(target: Target, scales: Array, pivot_ratios: Array, schur: Square) -> list[Array]:
     scales, pivot_ratios = scales[..., 0], pivot_ratios[..., 0]
-    is_mild = (diagonal(schur) >= _MILD_CANCELLATION * scales).all(-1)
-    is_mild = (is_mild & (pivot_ratios >= _MILD_CANCELLATION).all(-1))[..., None, None]
+    smallest = jnp.clip(pivot_ratios.min(-1, initial=1), _ZERO_PIVOT * eps(schur), 1)
+    is_mild = smallest[..., None] * diagonal(schur) >= _MILD_CANCELLATION * scales
+    is_mild = is_mild.all(-1)[..., None, None]
 
     def with_pivoting(schur: Square) -> Square:
         keep = is_mild | _is_definite(factorize(target, schur), diagonal(schur))
 
         def cleared(schur: Square) -> Square:
             root, _, error = _pivoted(schur, scales + jnp.zeros_like(diagonal(schur)))
-            # Small pivots amplify rounding. Beyond that, the joint itself was indefinite.
-            smallest = jnp.clip(pivot_ratios.min(-1, initial=1), _ZERO_PIVOT * eps(schur), 1)
-            is_valid = _is_rounding(error * smallest, schur)
+            # Small pivots amplify rounding, and understate by how much. Beyond that,
+            # the joint itself was indefinite.
+            is_valid = _is_rounding(error * smallest / 16, schur)
             return jnp.where(keep, schur, jnp.where(is_valid, gram(root), jnp.nan))
 
         return lax.cond(keep.all(), lambda schur: schur, cleared, schur)
