@@ -28,7 +28,8 @@ def standard_normal(key: PRNGKeyArray, shape: Shape, dtype: np.dtype) -> Float[A
         return jax.random.normal(key, shape, dtype)
     bits = _threefry(seed, jnp.arange(size, dtype=jnp.uint32))
     fraction = lax.bitcast_convert_type(bits >> 9 | np.uint32(0x3F800000), dtype) - 1
-    uniform = 2 * fraction + np.nextafter(np.float32(-1), np.float32(0))
+    # Two passes beat one, whose chain of dependent steps is too long for the processor to overlap.
+    uniform = computed_once(2 * fraction + np.nextafter(np.float32(-1), np.float32(0)))
     return computed_once(math.sqrt(2) * lax.erf_inv(uniform)).reshape(shape)
 
 
