@@ -96,7 +96,7 @@ def _expanded_mismatch(p: Expansion, q: Expansion, p_factor: Factor, q_factor: F
     def trace_of_difference(a: Matrix, b: Matrix) -> Scalar | float:
         width = max(a.shape[-1], b.shape[-1])
         a, b = (padded(each, after=width - each.shape[-1]) for each in (a, b))
-        return inner(q_factor.inverse_multiply(a - b), a + b) if width else 0
+        return q_factor.trace_of_difference(a, b) if width else 0
 
     by_coordinate = q_factor.inverse_diagonal() * (p.diag - q.diag)
     by_coordinate = by_coordinate - _log_ratio(p_factor.pivots(), q_factor.pivots())

@@ -58,6 +58,22 @@ def matvec(a: Matrix, x: Vector) -> Vector:
     return matmul(a, x[..., None])[..., 0]
 
 
+def transposed(a: Matrix) -> Matrix:
+    """A^T, laid out by its own rows."""
+    return computed_once(a.mT) if min(a.shape[-2:]) > 1 else a.mT
+
+
+@jax.custom_jvp
+def row_products(a: Matrix, b: Matrix) -> Matrix:
+    """A B^T, whose cotangents are computed in the layout of A and B."""
+    return matmul(a, b.mT)
+
+
+row_products.defjvps(
+    lambda da, result, a, b: matmul(da, b.mT), lambda db, result, a, b: matmul(db, a.mT).mT
+)
+
+
 def gram(root: Matrix) -> Square:
     """R R^T."""
     return matmul(root, root.mT)

@@ -11,6 +11,7 @@ from gaussjax.linalg.arrays import (
     Square,
     Vector,
     diagonal,
+    inner,
     matmul,
     squared_norm,
     total,
@@ -58,6 +59,10 @@ class Factor(abc.ABC):
     def inverse_multiply(self, columns: Matrix) -> Matrix:
         """A^-1 X."""
         return self.solve(self.solve(columns), transpose=True)
+
+    def trace_of_difference(self, a: Matrix, b: Matrix) -> Scalar:
+        """tr(A^-1 (X X^T - Y Y^T)), which keeps its relative accuracy when X is near Y."""
+        return inner(self.inverse_multiply(a - b), a + b)
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
         """x^T A^-1 x."""

@@ -20,10 +20,13 @@ from gaussjax.linalg.arrays import (
     diagonal_matrix,
     eye_like,
     gram,
+    inner,
     matmul,
+    row_products,
     safe_sqrt,
     squared_norm,
     total,
+    transposed,
 )
 from gaussjax.linalg.orthogonal import capacitance_root, conditional_root, root_of_sum
 from gaussjax.linalg.selection import Rows
@@ -32,73 +35,93 @@ from gaussjax.structures.factor import Expansion, Factor
 
 
 class LowRankFactor(Factor):
-    """A block triangular root: D^1/2 (I + V (I + G)^-1 V^T) on plain rows, then M on sharp ones."""
+    """A block triangular root: D^1/2 (I + V (I + G)^-1 V^T) on plain rows, then M on sharp ones.
+
+    Tall arrays are held transposed, marked by `_t`, so that arithmetic runs along their long axis.
+    """
 
     def __init__(self, diag: Vector, factor: Matrix):
-        self._sharp = sharp = Rows(squared_norm(factor) / diag, min(factor.shape[-2:]))
+        factor_t = transposed(factor)
+        self._sharp = sharp = Rows(squared_norm(factor_t.mT) / diag, min(factor.shape[-2:]))
         self._plain_diag = jnp.where(sharp.mask, 1, diag)
-        self._weights = jnp.where(sharp.mask, 0, 1 / jnp.sqrt(self._plain_diag))[..., None]
-        self._v = self._weights * factor
-        self._g = capacitance_root(self._v.mT)
+        self._weights_t = jnp.where(sharp.mask, 0, 1 / jnp.sqrt(self._plain_diag))[..., None, :]
+        self._v_t = self._weights_t * factor_t
+        self._g = capacitance_root(self._v_t)
         self._b = solve_lower(self._g, sharp.take(factor).mT).mT
         self._sharp_diag = sharp.take(diag[..., None])[..., 0]
         self._m = root_of_sum(self._sharp_diag, self._b)
 
-    def _innovations(self, columns: Matrix) -> tuple[Matrix, Matrix, Matrix]:
-        """The weighted plain rows y, G^-1 V^T y, and the whitened surprise in the sharp rows."""
-        weighted = self._weights * columns
-        scores = solve_lower(self._g, matmul(self._v.mT, weighted))
-        surprise = self._sharp.take(columns) - matmul(self._b, scores)
-        return weighted, scores, solve_lower(self._m, surprise)
+    def _project(self, columns_t: Matrix) -> Matrix:
+        """V^T X."""
+        return row_products(self._v_t, columns_t)
 
-    def _regress(self, columns: Matrix) -> tuple[Matrix, Matrix]:
-        """E[z given x], and the sharp rows of A^-1 x."""
-        _, scores, surprise = self._innovations(columns)
+    def _spread(self, latent: Matrix) -> Matrix:
+        """(V Z)^T."""
+        return matmul(latent.mT, self._v_t)
+
+    def _innovations(self, columns: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """The weighted plain rows y^T, G^-1 V^T y, and the whitened surprise in the sharp rows."""
+        return self._innovations_of(transposed(columns), self._sharp.take(columns))
+
+    def _innovations_of(self, columns_t: Matrix, sharp: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        weighted_t = self._weights_t * columns_t
+        scores = solve_lower(self._g, self._project(weighted_t))
+        return weighted_t, scores, solve_lower(self._m, sharp - matmul(self._b, scores))
+
+    def _regress(self, columns: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """y^T, E[z given x], and the sharp rows of A^-1 x."""
+        weighted_t, scores, surprise = self._innovations(columns)
         solved = solve_lower(self._m, surprise, transpose=True)
-        return solve_lower(self._g, scores + matmul(self._b.mT, solved), transpose=True), solved
+        latent = solve_lower(self._g, scores + matmul(self._b.mT, solved), transpose=True)
+        return weighted_t, latent, solved
 
     def latent(self, x: Vector) -> tuple[Vector, Square]:
         """The mean of z given x, and a root of its covariance."""
         noise = diagonal_matrix(safe_sqrt(self._sharp_diag))
         rest = conditional_root(beside(self._b, noise), eye_like(self._g)).rest
-        return self._regress(x[..., None])[0][..., 0], solve_lower(self._g, rest, transpose=True)
+        return self._regress(x[..., None])[1][..., 0], solve_lower(self._g, rest, transpose=True)
 
     def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        v, b, shifted = self._v, self._b, self._g + eye_like(self._g)
-        stddev, sharp = jnp.sqrt(self._plain_diag)[..., None], self._sharp.take(columns)
+        b, shifted, sharp = self._b, self._g + eye_like(self._g), self._sharp.take(columns)
+        stddev, columns_t = jnp.sqrt(self._plain_diag)[..., None, :], transposed(columns)
         if transpose:
-            scaled = stddev * columns
-            scores = solve_lower(
-                shifted, matmul(v.mT, scaled) + matmul(shifted, matmul(b.mT, sharp)), True
-            )
-            return self._sharp.put(matmul(self._m.mT, sharp), scaled + matmul(v, scores))
-        scores = solve_lower(shifted, matmul(v.mT, columns))
+            scaled_t = stddev * columns_t
+            scores = self._project(scaled_t) + matmul(shifted, matmul(b.mT, sharp))
+            plain_t = scaled_t + self._spread(solve_lower(shifted, scores, transpose=True))
+            return self._sharp.put(matmul(self._m.mT, sharp), plain_t.mT)
+        scores = solve_lower(shifted, self._project(columns_t))
         sharp = matmul(b, matmul(shifted.mT, scores)) + matmul(self._m, sharp)
-        return self._sharp.put(sharp, stddev * (columns + matmul(v, scores)))
+        return self._sharp.put(sharp, (stddev * (columns_t + self._spread(scores))).mT)
 
     def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        v, shifted = self._v, self._g + eye_like(self._g)
+        shifted = self._g + eye_like(self._g)
         if transpose:
+            columns_t = transposed(columns)
             sharp = solve_lower(self._m, self._sharp.take(columns), transpose=True)
-            scores = solve_lower(shifted, matmul(v.mT, columns)) + matmul(self._b.mT, sharp)
-            plain = columns - matmul(v, solve_lower(self._g, scores, transpose=True))
-            return self._sharp.put(sharp, self._weights * plain)
-        weighted, scores, surprise = self._innovations(columns)
-        plain = weighted - matmul(v, solve_lower(shifted, scores, transpose=True))
-        return self._sharp.put(surprise, plain)
+            scores = solve_lower(shifted, self._project(columns_t)) + matmul(self._b.mT, sharp)
+            plain_t = columns_t - self._spread(solve_lower(self._g, scores, transpose=True))
+            return self._sharp.put(sharp, (self._weights_t * plain_t).mT)
+        weighted_t, scores, surprise = self._innovations(columns)
+        plain_t = weighted_t - self._spread(solve_lower(shifted, scores, transpose=True))
+        return self._sharp.put(surprise, plain_t.mT)
 
     def inverse_multiply(self, columns: Matrix) -> Matrix:
-        latent, sharp = self._regress(columns)
-        residual = self._weights * columns - matmul(self._v, latent)
-        return self._sharp.put(sharp, self._weights * residual)
+        weighted_t, latent, sharp = self._regress(columns)
+        return self._sharp.put(sharp, (self._weights_t * (weighted_t - self._spread(latent))).mT)
+
+    def trace_of_difference(self, a: Matrix, b: Matrix) -> Scalar:
+        pairs = [(transposed(a), transposed(b)), (self._sharp.take(a), self._sharp.take(b))]
+        difference = self._innovations_of(*(a - b for a, b in pairs))
+        both = self._innovations_of(*(a + b for a, b in pairs))
+        weighted, scores, surprise = map(inner, difference, both)
+        return weighted - scores + surprise
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
         # As a minimum over z, this sum of squares feels only the square of the error in z.
-        weighted, scores, surprise = self._innovations(x[..., None])
+        weighted_t, scores, surprise = self._innovations(x[..., None])
         latent = solve_lower(self._g, scores, transpose=True)
-        parts = weighted - matmul(self._v, latent), latent, surprise
-        first, second, third = (squared_norm(part[..., 0]) for part in parts)
-        return first + second + third
+        residual = (weighted_t - self._spread(latent))[..., 0, :]
+        return squared_norm(residual) + inner(latent, latent) + inner(surprise, surprise)
 
     def _sharp_pivots(self) -> Vector:
         # If U is wider than tall there are no plain rows, and G is the identity.
@@ -117,12 +140,11 @@ class LowRankFactor(Factor):
 
     def inverse_diagonal(self) -> Vector:
         g, m, explained = self._inverse_roots()
-        leverage = total(matmul(self._v, gram(g) - gram(explained)) * self._v)
-        plain = self._weights**2 * (1 - leverage[..., None])
+        leverage = total((self._spread(gram(g) - gram(explained)) * self._v_t).mT)
+        plain = self._weights_t.mT**2 * (1 - leverage[..., None])
         return self._sharp.put(squared_norm(m)[..., None], plain)[..., 0]
 
     def inverse_expansion(self) -> Expansion:
         g, m, explained = self._inverse_roots()
-        scaled = self._weights * self._v
-        plus = self._sharp.put(m, -matmul(scaled, explained))
-        return Expansion(self._weights[..., 0] ** 2, plus, matmul(scaled, g))
+        plus, minus = ((self._weights_t * self._spread(each)).mT for each in (-explained, g))
+        return Expansion(self._weights_t[..., 0, :] ** 2, self._sharp.put(m, plus), minus)
