@@ -19,14 +19,17 @@ from gaussjax.linalg.arrays import (
     diagonal,
     eye_like,
     inner,
+    matmul,
     padded,
     quotient,
+    symmetric_part,
     total,
 )
 from gaussjax.linalg.memory import computed_once
 from gaussjax.linalg.orthogonal import lower_root
-from gaussjax.linalg.triangular import solve_lower
+from gaussjax.linalg.triangular import inverse_of_gram, solve_lower
 from gaussjax.structures.conversion import as_diagonal
+from gaussjax.structures.dense import DenseFactor
 from gaussjax.structures.factor import Expansion, Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.structure import Structure
@@ -73,6 +76,8 @@ def _mismatch(p: Structure, q: Structure, q_factor: Factor) -> Scalar:
         )
     if isinstance(q_factor, TriangularFactor) and p_diagonal:
         return _triangular_mismatch(p_diagonal.root(), q_factor.lower)
+    if isinstance(p_factor, DenseFactor) and isinstance(q_factor, DenseFactor):
+        return _dense_mismatch(p_factor.matrix, q_factor.matrix, p_factor.lower, q_factor.lower)
     if isinstance(p_factor, TriangularFactor) and isinstance(q_factor, TriangularFactor):
         return _triangular_mismatch(p_factor.lower, q_factor.lower)
     relative = lower_root(q_factor.solve(p_factor.apply(jnp.eye(p.dim, dtype=p.dtype))))
@@ -81,8 +86,23 @@ def _mismatch(p: Structure, q: Structure, q_factor: Factor) -> Scalar:
 
 def _triangular_mismatch(p: Square, q: Square) -> Scalar:
     signs = jnp.where((diagonal(p) < 0) == (diagonal(q) < 0), 1, -1).astype(p.dtype)
-    error = solve_lower(q, jnp.tril(p * computed_once(signs)[..., None, :] - q))
+    difference = jnp.tril(p * computed_once(signs)[..., None, :] - q)
+    error = solve_lower(q, difference, triangular=True)
     return _sum_of_squares(error, jnp.abs(diagonal(p)), jnp.abs(diagonal(q)))
+
+
+@jax.custom_jvp
+def _dense_mismatch(p: Square, q: Square, p_lower: Square, q_lower: Square) -> Scalar:
+    """`_triangular_mismatch`, differentiated in the matrices with half as many products."""
+    return _triangular_mismatch(p_lower, q_lower)
+
+
+@_dense_mismatch.defjvp
+def _dense_mismatch_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
+    (p, q, *lowers), (dp, dq, *_) = primals, tangents
+    p_inverse, q_inverse = map(inverse_of_gram, lowers)
+    pull = symmetric_part(matmul(q_inverse, matmul(q - p, q_inverse)))
+    return _dense_mismatch(*primals), inner(q_inverse - p_inverse, dp) + inner(pull, dq)
 
 
 def _sum_of_squares(error: Square, p_diagonal: Vector, q_diagonal: Vector) -> Scalar:

@@ -18,6 +18,7 @@ from gaussjax.linalg.arrays import (
     matvec,
     nan_unless,
     squared_norm,
+    total,
 )
 from gaussjax.linalg.orthogonal import (
     Conditional,
@@ -101,7 +102,7 @@ def exact_rows(noise: Structure) -> Mask:
 
 def has_density(given: Square, noise: Structure) -> Bool[Array, "..."]:
     """Whether every exact row says something that the rows before it do not."""
-    rounding = 16 * eps(given) * jnp.abs(given).sum(-1)
+    rounding = 16 * eps(given) * total(jnp.abs(given))
     return ((jnp.abs(diagonal(given)) > rounding) | ~exact_rows(noise)).all(-1)
 
 

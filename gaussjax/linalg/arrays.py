@@ -48,6 +48,13 @@ _total = Kernel("total", _add_up, lambda x: [x.sum(-1)])
 _total.deflinear(lambda cotangent, shape: jnp.broadcast_to(cotangent[..., None], shape))
 
 
+def least(x: Vector) -> Scalar:
+    """The minimum over the last axis."""
+    if 0 < x.shape[-1] <= _SHORT_AXIS:
+        return functools.reduce(jnp.minimum, jnp.unstack(x, axis=-1))
+    return x.min(-1, initial=jnp.inf)
+
+
 def squared_norm(x: Vector) -> Scalar:
     """The sum of squares over the last axis."""
     return total(x * x)
@@ -113,9 +120,15 @@ def diagonal_matrix(x: Vector) -> Square:
     return jnp.where(jnp.eye(x.shape[-1], dtype=bool), x[..., None], 0)
 
 
+def mirrored(a: Square) -> Square:
+    """A^T, to be read beside A."""
+    # Rows this far apart collide in the cache, unless the transpose runs by itself and is tiled.
+    return transposed(a) if a.shape[-1] % 256 == 0 else a.mT
+
+
 def symmetric_part(a: Square) -> Square:
     """(A + A^T) / 2."""
-    return (a + a.mT) / 2
+    return (a + mirrored(a)) / 2
 
 
 def safe_sqrt(x: Array) -> Array:

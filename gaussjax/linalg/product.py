@@ -20,12 +20,12 @@ Matrix = Float[Array, "... rows columns"]
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 # Up to this many terms, a sum written out fuses with its neighbours and beats a library call.
 _FEW_TERMS = 8
+# In a batch on a CPU that holds for longer, as the library has a cost for each matrix.
+_BATCH_TERMS = 15
 
 
 def matmul(a: Matrix, b: Matrix) -> Matrix:
     """A B, with batch axes that broadcast."""
-    if a.shape[-1] == 1:
-        return a * b
     if a.size == 0 or b.size == 0:
         return _einsum("...ij,...jk->...ik", a, b)
     return _product(with_type_of(a, b), with_type_of(b, a))[0]
@@ -39,7 +39,11 @@ def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
             return [_einsum("...j,...ij->...i", b[..., 0], a)[..., None]]
         products = (a[..., j] * b[..., j, :] for j in range(terms))
         return [functools.reduce(operator.add, products)[..., None]]
-    if terms <= _FEW_TERMS and (is_batch or rows * columns <= 16):
+    if (is_batch and terms <= (_BATCH_TERMS if target.cpu else _FEW_TERMS)) or (
+        terms <= _FEW_TERMS and rows * columns <= 16
+    ):
+        # Each entry of B is read many times, and must lie along the result's rows.
+        b = materialize(target, b) if is_batch and terms > 4 and rows > 1 else b
         products = (a[..., :, j, None] * b[..., None, j, :] for j in range(terms))
         product = functools.reduce(operator.add, products)
         return [materialize(target, product) if terms > 4 else product]

@@ -83,8 +83,13 @@ def in_lanes(target: Target, routine: Routine, *matrices: Matrix) -> Sequence[Ar
         results = routine(*(keep(jnp.moveaxis(matrix, (-2, -1), (0, 1))) for matrix in matrices))
         return [jnp.moveaxis(keep(result), (0, 1), (-2, -1)) for result in results]
 
-    if target.cpu and not target.partitioned:
-        return in_chunks(batch_last, max(_CHUNK_ENTRIES // size, 64), *matrices)
+    def one_chunk(*matrices: Matrix) -> Sequence[Array]:
+        # A transpose is tiled only if it is not fused with the slicing.
+        return list(map(keep, batch_last(*map(keep, matrices))))
+
+    chunk = max(_CHUNK_ENTRIES // size, 64)
+    if target.cpu and not target.partitioned and batch_size(matrices[0]) > chunk:
+        return in_chunks(one_chunk, chunk, *matrices)
     return batch_last(*matrices)
 
 

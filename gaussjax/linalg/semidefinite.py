@@ -14,8 +14,10 @@ from gaussjax.linalg.arrays import (
     Square,
     Vector,
     diagonal,
+    diagonal_matrix,
     eps,
     gram,
+    least,
     matmul,
     matvec,
     symmetric_part,
@@ -115,12 +117,14 @@ def _find_root(target: Target, matrix: Square, triangular: bool, inverse: bool) 
 
 def _find_cleared(target: Target, scales: Array, pivot_ratios: Array, schur: Square) -> list[Array]:
     scales, pivot_ratios = scales[..., 0], pivot_ratios[..., 0]
-    smallest = jnp.clip(pivot_ratios.min(-1, initial=1), _ZERO_PIVOT * eps(schur), 1)
+    smallest = jnp.clip(least(pivot_ratios), _ZERO_PIVOT * eps(schur), 1)
     is_mild = smallest[..., None] * diagonal(schur) >= _MILD_CANCELLATION * scales
     is_mild = is_mild.all(-1)[..., None, None]
 
     def with_pivoting(schur: Square) -> Square:
-        keep = is_mild | _is_definite(factorize(target, schur), diagonal(schur))
+        # Coordinates that had no variance, such as those under a mask, need no pivoting.
+        filled = schur + diagonal_matrix((scales == 0).astype(schur.dtype))
+        keep = is_mild | _is_definite(factorize(target, filled, symmetric=True), diagonal(filled))
 
         def cleared(schur: Square) -> Square:
             root, _, error = _pivoted(schur, scales + jnp.zeros_like(diagonal(schur)))

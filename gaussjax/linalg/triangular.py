@@ -2,19 +2,22 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 from jaxtyping import Array
 
-from gaussjax.linalg import lanes, loops
+from gaussjax.linalg import halves, lanes, loops
 from gaussjax.linalg.arrays import (
     Matrix,
     Square,
     diagonal,
     eye_like,
+    gram,
     matmul,
+    mirrored,
     outer,
     symmetric_part,
 )
@@ -32,18 +35,29 @@ from gaussjax.linalg.schedule import (
 _ASYMMETRY = 2.0**-10
 
 
-def cholesky(matrix: Square) -> Square:
-    """Lower L with L L^T = A, holding NaN unless A is symmetric and positive definite."""
-    return _cholesky(matrix)[0] if matrix.size else matrix
+def cholesky(matrix: Square, symmetric: bool = False) -> Square:
+    """Lower L with L L^T = A, holding NaN unless A is symmetric and positive definite.
+
+    Say `symmetric` if A is known to be, to skip that test.
+    """
+    return _cholesky(matrix, symmetric=symmetric)[0] if matrix.size else matrix
 
 
 def solve_lower(
-    lower: Square, columns: Matrix, transpose: bool = False, fresh: bool = False
+    lower: Square,
+    columns: Matrix,
+    transpose: bool = False,
+    fresh: bool = False,
+    triangular: bool = False,
 ) -> Matrix:
-    """L^-1 B, or L^-T B. Say `fresh` if L comes straight from `cholesky`, to save two copies."""
+    """L^-1 B, or L^-T B.
+
+    Say `fresh` if L comes straight from `cholesky`, to save two copies, and `triangular` if the
+    result is known to be lower triangular, to skip its zeros.
+    """
     if lower.size == 0 or columns.size == 0:
         return matmul(lower, columns)
-    return _solve(lower, columns, transpose=transpose, fresh=fresh)[0]
+    return _solve(lower, columns, transpose=transpose, fresh=fresh, triangular=triangular)[0]
 
 
 def invert_lower(lower: Square) -> Square:
@@ -51,17 +65,37 @@ def invert_lower(lower: Square) -> Square:
     return _invert(lower)[0] if lower.size else lower
 
 
+def inverse_of_gram(lower: Square) -> Square:
+    """(L L^T)^-1."""
+    return gram(invert_lower(lower).mT)
+
+
 def symmetrized(matrix: Square) -> Square:
     """The symmetric part, with NaN at entries that are asymmetric beyond rounding."""
     return _symmetrized(matrix)[0] if matrix.size else matrix
 
 
+def _reconciled(matrix: Array, mirror: Array, scales: Array) -> Array:
+    tolerance = _ASYMMETRY * jnp.maximum(scales, jnp.abs(matrix))
+    return jnp.where(jnp.abs(matrix - mirror) <= tolerance, (matrix + mirror) / 2, jnp.nan)
+
+
 def _symmetrize(target: Target, matrix: Square) -> Square:
     roots = materialize(target, jnp.sqrt(jnp.abs(diagonal(matrix))))
-    # Rows this far apart collide in the cache, unless the transpose runs by itself and is tiled.
-    mirror = materialize(target, matrix.mT) if matrix.shape[-1] % 512 == 0 else matrix.mT
-    tolerance = _ASYMMETRY * jnp.maximum(outer(roots, roots), jnp.abs(matrix))
-    return jnp.where(jnp.abs(matrix - mirror) <= tolerance, (matrix + mirror) / 2, jnp.nan)
+    return _reconciled(matrix, mirrored(matrix), outer(roots, roots))
+
+
+def _symmetrize_lanes(target: Target, matrix: lanes.Lanes) -> lanes.Lanes:
+    roots = jnp.sqrt(jnp.abs(jnp.stack([row[j] for j, row in enumerate(matrix)])))
+    scales = materialize(target, roots)
+    return materialize(target, _reconciled(matrix, matrix.swapaxes(0, 1), scales * scales[:, None]))
+
+
+def _find_symmetrized(target: Target, matrix: Square) -> Sequence[Array]:
+    # Rows of these lengths do not fill a SIMD register.
+    if matrix.shape[-1] in (3, 5, 6, 7) and batch_size(matrix) >= 256:
+        return in_lanes(target, lambda matrix: [_symmetrize_lanes(target, matrix)], matrix)
+    return [materialize(target, _symmetrize(target, matrix))]
 
 
 def half_lower(x: Square) -> Square:
@@ -81,18 +115,19 @@ def _unrolls(target: Target, matrix: Square, columns: Matrix) -> bool:
     return matrix.shape[-1] <= (4 if target.cpu and not is_heavy else UNROLL_LIMIT)
 
 
-def factorize(target: Target, matrix: Square) -> Square:
+def factorize(target: Target, matrix: Square, symmetric: bool = False) -> Square:
     """The implementation of `cholesky`."""
+
+    def small(matrix: lanes.Lanes) -> list[Array]:
+        return [lanes.cholesky(matrix if symmetric else _symmetrize_lanes(target, matrix))]
 
     def large(matrix: Square) -> list[Array]:
         # LAPACK reads columns, so the transpose of a symmetric matrix needs no copy.
         return [lax.linalg.cholesky(matrix.mT, symmetrize_input=False)]
 
-    matrix = _symmetrize(target, matrix)
     if _unrolls(target, matrix, matrix):
-        return in_lanes(
-            target, lambda matrix: [lanes.cholesky(matrix)], materialize(target, matrix)
-        )[0]
+        return in_lanes(target, small, matrix)[0]
+    matrix = matrix if symmetric else _symmetrize(target, matrix)
     if target.cpu and avoids_library(target, matrix, 12 if OLD_JAXLIB else 32, 12):
         return loops.cholesky(target, matrix)
     return in_library(target, large, matrix, flops=matrix.shape[-1] ** 3 // 3)[0]
@@ -115,19 +150,39 @@ def _substitute(
     return in_library(target, large, lower, columns, flops=flops)[0]
 
 
+def _halvings(target: Target, lower: Square) -> int:
+    """How often to halve a large factor that has many right-hand sides."""
+    return sum(lower.shape[-1] >= size for size in (192, 640)) if target.cpu else 0
+
+
+def _is_crowd(target: Target, lower: Square) -> bool:
+    """Whether these are so many small factors that halving down to SIMD lanes beats LAPACK."""
+    limit = 128 if OLD_JAXLIB else 20
+    return target.cpu and batch_size(lower) >= 128 and UNROLL_LIMIT < lower.shape[-1] <= limit
+
+
 def invert(target: Target, lower: Square) -> Square:
     """The implementation of `invert_lower`."""
-    return _substitute(target, lower, eye_like(lower) + jnp.zeros_like(lower), False)
+
+    def base(lower: Square) -> Square:
+        return _substitute(target, lower, eye_like(lower) + jnp.zeros_like(lower), False)
+
+    to_lanes = math.ceil(math.log2(lower.shape[-1] / (UNROLL_LIMIT - 1)))
+    levels = to_lanes if _is_crowd(target, lower) else _halvings(target, lower)
+    return halves.invert(base, levels, lower)
 
 
 def _solve_by_shape(
-    target: Target, lower: Square, columns: Matrix, transpose: bool, fresh: bool
+    target: Target, lower: Square, columns: Matrix, transpose: bool, fresh: bool, triangular: bool
 ) -> list[Array]:
     d, width = columns.shape[-2:]
     sharing = batch_size(columns) // batch_size(lower)
-    if sharing == 1:
-        return [_substitute(target, lower, columns, transpose, fresh)]
-    if sharing * width >= d / 2 or target.partitioned:
+    is_wide = 2 * sharing * width >= d
+    if sharing == 1 and not (is_wide and _is_crowd(target, lower)):
+        levels = _halvings(target, lower) * (triangular or (is_wide and not OLD_JAXLIB))
+        base = functools.partial(_substitute, target, transpose=transpose, fresh=fresh)
+        return [halves.solve(base, levels, lower, columns, transpose, triangular)]
+    if is_wide or target.partitioned:
         inverse = invert(target, lower)
         return [matmul(inverse.mT if transpose else inverse, columns)]
     # Too few to repay an inverse: right-hand sides that share a factor become its columns.
@@ -139,18 +194,20 @@ def _solve_by_shape(
     return [jnp.moveaxis(solved.reshape(moved.shape), ends, shared)]
 
 
-_cholesky = Kernel("cholesky", lambda target, a: [factorize(target, a)], lambda a: [a])
+_cholesky = Kernel(
+    "cholesky",
+    lambda target, a, symmetric: [factorize(target, a, symmetric)],
+    lambda a, symmetric: [a],
+)
 _invert = Kernel("invert_lower", lambda target, a: [invert(target, a)], lambda a: [a])
 _solve = Kernel("solve_lower", _solve_by_shape, lambda lower, columns, **options: [columns])
-_symmetrized = Kernel(
-    "symmetrized", lambda target, a: [materialize(target, _symmetrize(target, a))], lambda a: [a]
-)
+_symmetrized = Kernel("symmetrized", _find_symmetrized, lambda a: [a])
 _symmetrized.defjvp(lambda matrix, tangent: ([symmetrized(matrix)], [symmetric_part(tangent)]))
 
 
 @_cholesky.defjvp
-def _cholesky_jvp(matrix: Square, tangent: Square) -> tuple[list[Array], list[Array]]:
-    lower = cholesky(matrix)
+def _cholesky_jvp(matrix: Square, tangent: Square, symmetric: bool) -> tuple:
+    lower = cholesky(matrix, symmetric)
     return [lower], [cholesky_tangent(lower, symmetric_part(tangent))]
 
 
@@ -168,8 +225,9 @@ def _solve_jvp(
     dcolumns: Matrix | None,
     transpose: bool,
     fresh: bool,
+    triangular: bool,
 ) -> tuple[list[Array], list[Array]]:
-    solved = solve_lower(lower, columns, transpose, fresh)
+    solved = solve_lower(lower, columns, transpose, fresh, triangular)
     change = dcolumns
     if dlower is not None:
         moved = matmul(jnp.tril(dlower).mT if transpose else jnp.tril(dlower), solved)
@@ -179,7 +237,7 @@ def _solve_jvp(
 
 
 def _solve_transpose(
-    cotangents: list[Array], lower: Square, _: Matrix, transpose: bool, fresh: bool
+    cotangents: list[Array], lower: Square, _: Matrix, transpose: bool, fresh: bool, **__: bool
 ) -> list:
     return [None, solve_lower(lower, ad.instantiate_zeros(cotangents[0]), not transpose, fresh)]
 

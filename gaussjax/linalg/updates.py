@@ -130,9 +130,10 @@ def subtract_gram(lower: Square, vectors: Matrix) -> Square:
     With P = L^-1 V it is L (I - P P^T) L^T: the covariance after observing P^T L^-1 x with noise
     I - P^T P. That needs orthogonal transformations only.
     """
-    # A zero pivot is harmless unless V has a part along it, and then the solve overflows.
-    tiny = jnp.where(diagonal(lower) == 0, jnp.finfo(lower.dtype).tiny, 0).astype(lower.dtype)
-    loadings = solve_lower(lower + diagonal_matrix(tiny), vectors).mT
+    # A zero pivot is harmless unless V has a part along it.
+    is_zero = diagonal(lower) == 0
+    loadings = solve_lower(lower + diagonal_matrix(is_zero.astype(lower.dtype)), vectors).mT
+    loadings = nan_unless(~is_zero[..., None, :] | (loadings == 0), loadings)
     noise_root = cholesky(eye_like(loadings) - gram(loadings))
     is_definite = jnp.isfinite(noise_root).all((-2, -1), keepdims=True)
     return nan_unless(is_definite, observe_root(lower, loadings, noise_root).rest)

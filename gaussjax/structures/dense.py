@@ -1,5 +1,6 @@
 """A symmetric matrix as given, factorised only as far as each call needs."""
 
+import functools
 from typing import ClassVar, Self, final
 
 import jax
@@ -26,7 +27,7 @@ from gaussjax.linalg.arrays import (
     total,
 )
 from gaussjax.linalg.semidefinite import clear_rounding, semidefinite_root
-from gaussjax.linalg.triangular import cholesky, invert_lower, solve_lower, symmetrized
+from gaussjax.linalg.triangular import cholesky, inverse_of_gram, solve_lower, symmetrized
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
@@ -67,7 +68,7 @@ class Dense(Structure):
         return matmul(symmetric_part(self.matrix), columns)
 
     def factor_out(self) -> Factor:
-        return _DenseFactor(self.matrix)
+        return DenseFactor(self.matrix)
 
     def root(self) -> Square:
         return semidefinite_root(self.matrix)
@@ -82,12 +83,9 @@ class Dense(Structure):
         self, given: Index, rest: Index, x: Vector, semidefinite: bool
     ) -> tuple[Vector, Structure]:
         matrix = symmetrized(self.matrix)
-        blocks = (
-            _block(matrix, given, given),
-            _block(matrix, given, rest),
-            _block(matrix, rest, rest),
-        )
-        return _regress(*blocks, x, semidefinite)
+        pairs = (given, given), (given, rest), (rest, rest)
+        shift, schur = _regress(semidefinite, *(_block(matrix, *pair) for pair in pairs), x)
+        return shift, self.unchecked(schur)
 
     def restrict(self, mask: Mask) -> "Dense":
         return self.unchecked(jnp.where(outer(mask, mask), self.matrix, eye_like(self.matrix)))
@@ -95,7 +93,8 @@ class Dense(Structure):
     def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
         matrix = symmetrized(self.matrix)
         cross, rest = (jnp.where(outer(rows, ~mask), matrix, 0) for rows in (mask, ~mask))
-        return _regress(self.restrict(mask).matrix, cross, rest, x, semidefinite=True)
+        shift, schur = _regress(True, self.unchecked(matrix).restrict(mask).matrix, cross, rest, x)
+        return shift, self.unchecked(schur)
 
     def scaled(self, factor: Scalar) -> Self:
         return self.unchecked(self.matrix * (factor**2)[..., None, None])
@@ -132,34 +131,52 @@ def _block(matrix: Square, rows: Index, columns: Index) -> Matrix:
     return columns.take(rows.take(matrix, -2))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _regress(
-    given: Square, cross: Matrix, rest: Square, x: Vector, semidefinite: bool
-) -> tuple[Vector, Structure]:
-    lower = cholesky(given)
-    weights = solve_lower(lower, cross, fresh=True).mT
-    schur = rest - gram(weights)
+    semidefinite: bool, given: Square, cross: Matrix, rest: Square, x: Vector
+) -> tuple[Vector, Square]:
+    """B^T A^-1 x and C - B^T A^-1 B, for the blocks of [[A, B], [B^T, C]]."""
+    return _eliminated(semidefinite, given, cross, rest, x)[:2]
+
+
+def _eliminated(
+    semidefinite: bool, given: Square, cross: Matrix, rest: Square, x: Vector
+) -> tuple[Vector, Square, Square, Matrix, Matrix]:
+    """The results of `_regress`, then L with L L^T = A, L^-1 B and L^-1 x."""
+    lower = cholesky(given, symmetric=True)
+    weights, whitened = (solve_lower(lower, each, fresh=True) for each in (cross, x[..., None]))
+    schur = rest - gram(weights.mT)
     if semidefinite:
         schur = clear_rounding(schur, diagonal(rest), diagonal(lower) ** 2 / diagonal(given))
-    return matvec(weights, solve_lower(lower, x[..., None], fresh=True)[..., 0]), Dense.unchecked(
-        schur
-    )
+    return matvec(weights.mT, whitened[..., 0]), schur, lower, weights, whitened
 
 
-class _DenseFactor(TriangularFactor):
+@_regress.defjvp
+def _regress_jvp(semidefinite: bool, primals: tuple, tangents: tuple) -> tuple:
+    shift, schur, lower, *halfway = _eliminated(semidefinite, *primals)
+    gain, solved = (solve_lower(lower, each, transpose=True, fresh=True) for each in halfway)
+    dgiven, dcross, drest, dx = tangents
+    moved = matmul(dgiven, gain)
+    dshift = matvec((dcross - moved).mT, solved[..., 0]) + matvec(gain.mT, dx)
+    dschur = drest - symmetric_part(matmul(gain.mT, 2 * dcross - moved))
+    return (shift, schur), (dshift, dschur)
+
+
+class DenseFactor(TriangularFactor):
     """A Cholesky factor whose density is differentiated in the matrix, which is much cheaper."""
 
     def __init__(self, matrix: Square):
         super().__init__(cholesky(matrix))
-        self._matrix = matrix
+        self.matrix = matrix
 
     def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
         return solve_lower(self.lower, columns, transpose, fresh=True)
 
     def logdet(self) -> Scalar:
-        return _logdet(self._matrix, self.lower)
+        return _logdet(self.matrix, self.lower)
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
-        return _inverse_quadratic(self._matrix, self.lower, x)
+        return _inverse_quadratic(self.matrix, self.lower, x)
 
 
 @jax.custom_jvp
@@ -170,7 +187,7 @@ def _logdet(matrix: Square, lower: Square) -> Scalar:
 @_logdet.defjvp
 def _logdet_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Scalar, Scalar]:
     matrix, lower = primals
-    return _logdet(matrix, lower), inner(gram(invert_lower(lower).mT), tangents[0])
+    return _logdet(matrix, lower), inner(inverse_of_gram(lower), tangents[0])
 
 
 @jax.custom_jvp
