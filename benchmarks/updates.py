@@ -59,9 +59,9 @@ def update(count, d, k):
     label = f"update n={count} d={d} k={k}"
     yield Cell(label, inputs, {US: ours, "textbook": theirs}, (False,), summary=lambda r: r[::2])
     contestants = {US: with_loss(ours, 2), "textbook": with_loss(theirs, 1)}
-    # The textbook's gradient in the prior mean loses two digits to a million rows.
-    tolerance = 0.1 if k > d else Cell.tolerance
-    yield Cell(label, inputs, contestants, (True,), compared=(0, 1, 2, 3), tolerance=tolerance)
+    # With a million rows, the textbook's gradient in the prior mean is 15% off its float64 value.
+    compared = (0, 2, 3) if k > d else (0, 1, 2, 3)
+    yield Cell(label, inputs, contestants, (True,), compared=compared)
 
 
 def missing(structure, count, d, r=0):

@@ -21,6 +21,7 @@ Mask = Bool[Array, "... d"]
 
 # XLA's reductions and products cost more than the arithmetic on axes this short.
 _SHORT_AXIS = 8
+_LONG_AXIS = 128
 
 
 def eps(x: Array) -> float:
@@ -94,7 +95,8 @@ def outer(x: Vector, y: Vector) -> Matrix:
 def inner(a: Matrix, b: Matrix) -> Scalar:
     """The sum of the products of matching entries."""
     product = a * b
-    if max(product.shape[-2:]) <= _SHORT_AXIS // 2:
+    # Long rows gain nothing by being joined, and may be sharded.
+    if max(product.shape[-2:]) <= _SHORT_AXIS // 2 or product.shape[-1] >= _LONG_AXIS:
         return total(total(product))
     return total(product.reshape(*product.shape[:-2], product.shape[-2] * product.shape[-1]))
 
