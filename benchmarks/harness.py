@@ -148,6 +148,11 @@ def copy_seconds(size):
 
 def measure(cell, gradient, budget):
     """For each contestant, its time in seconds, compile time, working memory and agreement."""
+    with jax.enable_x64(any(x.dtype == np.float64 for x in cell.inputs)):
+        return _measure(cell, gradient, budget)
+
+
+def _measure(cell, gradient, budget):
     calls, results = {}, {}
     for name, contestant in cell.contestants.items():
         call, facts = _prepare(contestant, cell.inputs, gradient)
@@ -156,7 +161,7 @@ def measure(cell, gradient, budget):
         result = call()
         if name == US:
             ours = _comparable(cell, result, gradient)
-            size = sum(x.size for x in (*cell.inputs, *_arrays(result))) // 2
+            size = sum(x.nbytes for x in (*cell.inputs, *_arrays(result))) // 8
         agrees = _agree(ours, _comparable(cell, result, gradient), cell.tolerance)
         calls[name], results[name] = call, facts | {"agrees": bool(agrees), "time": np.inf}
     # Rounds alternate between contestants, and each keeps its best, to even out a drifting machine.

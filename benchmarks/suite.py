@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain as concatenated
 from typing import NamedTuple
 
-from benchmarks import gaussians, training, updates
+from benchmarks import gaussians, sweep, training, updates
 from benchmarks.chains import chain
 
 
@@ -105,4 +105,5 @@ GROUPS = {
     ),
     "training": Group("A training step", training.steps, in_headline=False),
     "fit": Group("`fit`, against a plain `scan`", training.loops, in_headline=False),
+    "sweep": Group("Other calls, sizes and interfaces, at random", sweep.cells, in_headline=False),
 }

@@ -4,16 +4,16 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 
-def _matvec(matrix, x):
+def matvec(matrix, x):
     return jnp.einsum("...ij,...j->...i", matrix, x)
 
 
-def _regress(given, cross, rest, residual):
+def regress(given, cross, rest, residual):
     """One Cholesky factor and one solve give the shift, the Schur complement and the density."""
     lower = jnp.linalg.cholesky(given)
     solved = solve_triangular(lower, jnp.concatenate([cross, residual[..., None]], -1), lower=True)
     weights, whitened = solved[..., :-1], solved[..., -1]
-    return _matvec(weights.mT, whitened), rest - weights.mT @ weights, _density(lower, whitened)
+    return matvec(weights.mT, whitened), rest - weights.mT @ weights, _density(lower, whitened)
 
 
 def _density(lower, whitened):
@@ -29,7 +29,7 @@ def log_prob(x, covariance):
 def condition(mean, covariance, given, rest, values):
     rows = covariance[..., given, :]
     blocks = rows[..., given], rows[..., rest], covariance[..., rest, :][..., rest]
-    shift, schur, _ = _regress(*blocks, values - mean[..., given])
+    shift, schur, _ = regress(*blocks, values - mean[..., given])
     return mean[..., rest] + shift, schur
 
 
@@ -37,7 +37,7 @@ def update(mean, covariance, matrix, noise, y):
     """The covariance form, with a vector of noise variances."""
     cross = matrix @ covariance
     given = cross @ matrix.mT + noise[..., None] * jnp.eye(y.shape[-1])
-    shift, posterior, evidence = _regress(given, cross, covariance, y - _matvec(matrix, mean))
+    shift, posterior, evidence = regress(given, cross, covariance, y - matvec(matrix, mean))
     return mean + shift, posterior, evidence
 
 
@@ -63,7 +63,7 @@ def masked_log_prob(x, mean, covariance, mask):
 
 def impute(x, mean, covariance, mask):
     cross, residual = jnp.where(mask[..., None], covariance, 0), jnp.where(mask, x - mean, 0)
-    shift, schur, _ = _regress(_restricted(covariance, mask), cross, covariance, residual)
+    shift, schur, _ = regress(_restricted(covariance, mask), cross, covariance, residual)
     return mean + shift, jnp.diagonal(schur, axis1=-2, axis2=-1)
 
 
