@@ -75,8 +75,8 @@ def steps():
         yield step(*size)
 
 
-def loops(length=2000):
-    for d in (4, 64):
+def loops():
+    for d, length in [(4, 2000), (4, 100_000), (64, 2000), (64, 10_000)]:
         yield _loop(d, length)
 
 

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from gaussjax.inputs import Values, as_vectors, check_matrix, compiled, is_traced
-from gaussjax.linalg.arrays import Square, Vector, matmul, matvec, nan_unless, symmetric_part
+from gaussjax.linalg.arrays import Square, Vector, matmul, nan_unless
+from gaussjax.linalg.scatter_matrix import scatter_matrix
 
 _DEFECTS = (
-    "`x` must be finite, but holds NaN or infinity. Drop those rows, or give them weight 0.",
     "`weights` must be finite and non-negative. For log weights, pass their `softmax`.",
     "The number of rows, or the sum of `weights`, must exceed `ddof`. Weights count as repeats, "
     "so use `ddof=0` with normalised ones.",
+    "`x` must be finite, but holds NaN or infinity. Drop those rows, or give them weight 0.",
 )
 
 
@@ -30,17 +31,18 @@ def _moments(
     x: Values, weights: Values | None, ddof: Values
 ) -> tuple[Vector, Square, Bool[Array, "3"]]:
     check_matrix("x", x)
-    weights = jnp.ones((), x.dtype) if weights is None else weights
-    weights = as_vectors("weights", weights, x.shape[-2], x.shape[:-2])
-    x = jnp.where(jnp.isfinite(x) | (weights != 0)[..., None], x, 0)
+    if weights is None:
+        weights = jnp.ones(x.shape[-2], x.dtype)
+    else:
+        weights = as_vectors("weights", weights, x.shape[-2], x.shape[:-2])
+        x = jnp.where(jnp.isfinite(x) | (weights != 0)[..., None], x, 0)
     is_weight = jnp.isfinite(weights) & (weights >= 0)
     count = weights.sum(-1, keepdims=True)
     shares = nan_unless(is_weight & (count > ddof), weights / count)
-    rough = matvec(x.mT, shares)
+    rough = matmul(shares[..., None, :], x)
     # A second pass removes the rounding of the first, which matters far from the origin.
-    centred = x - rough[..., None, :]
-    correction = matvec(centred.mT, shares)
-    centred = centred - correction[..., None, :]
-    spread = matmul(centred.mT, (shares * (count / (count - ddof)))[..., None] * centred)
-    defects = jnp.stack([~jnp.isfinite(x).all(), ~is_weight.all(), (count <= ddof).any()])
-    return rough + correction, symmetric_part(spread), defects
+    centred = x - rough
+    correction = matmul(shares[..., None, :], centred)
+    spread = scatter_matrix(centred - correction, shares * (count / (count - ddof)))
+    mean = (rough + correction)[..., 0, :]
+    return mean, spread, jnp.stack([~is_weight.all(), (count <= ddof).any(), jnp.isnan(mean).any()])

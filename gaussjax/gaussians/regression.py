@@ -28,6 +28,7 @@ from gaussjax.linalg.arrays import (
 )
 from gaussjax.linalg.least_squares import least_squares
 from gaussjax.linalg.primitive import shortcut
+from gaussjax.linalg.scatter_matrix import scatter_matrix
 from gaussjax.linalg.triangular import cholesky, solve_lower
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_diagonal
@@ -64,7 +65,7 @@ def by_normal_equations(root: Square, evidence: Evidence) -> Posterior:
     """`by_least_squares` from one product, when squaring the condition number costs no digit."""
     matrix, variances = evidence.matrix, evidence.noise.diagonal()
     weights = quotient(1.0, jnp.where(variances > 0, variances, 1))
-    information = symmetric_part(matmul(matrix.mT, weights[..., None] * matrix))
+    information = scatter_matrix(matrix, weights)
     precision = eye_like(root) + symmetric_part(matmul(root.mT, matmul(information, root)))
 
     def fast() -> Posterior:

@@ -19,9 +19,8 @@ def materialize(target: Target, x: Array) -> Array:
     if not target.cpu or x.size < _SMALL:
         return x
     never = lax.optimization_barrier(jnp.zeros((), bool))
-    return lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))[
-        1
-    ]
+    _, x = lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))
+    return x
 
 
 def computed_once(x: Array) -> Array:

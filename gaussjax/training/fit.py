@@ -25,7 +25,7 @@ from gaussjax.training.unconstrain import to_free
 
 # Control returns to Python this often, to draw the bar and to notice an interrupt.
 _SECONDS_PER_RUN = 0.2
-_LONGEST_RUN = 4096
+_LONGEST_RUN = 2**15
 _SECONDS_BEFORE_BAR = 2.0
 
 
