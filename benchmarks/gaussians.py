@@ -97,7 +97,7 @@ def diagonal(sizes):
         yield sample("Diagonal", *size, points=1)
 
 
-def low_rank_condition_then_kl(d, r, k=16):
+def low_rank_condition_then_kl(d, r, k=16, alone=False):
     def ours(values, mean, diag, factor, q_mean, q_diag, q_factor):
         posterior = gj.MomentGaussian(mean, gj.LowRank(diag, factor)).condition(slice(0, k), values)
         return posterior.kl_divergence(gj.MomentGaussian(q_mean, gj.LowRank(q_diag, q_factor)))
@@ -108,7 +108,8 @@ def low_rank_condition_then_kl(d, r, k=16):
         return textbook.kl(*posterior, q_mean, textbook.low_rank_dense(*q))
 
     inputs = data.normal(k), *parameters("LowRank", 1, d, r), *parameters("LowRank", 1, d - k, r)
-    return Cell(f"condition, KL LowRank d={d} r={r}", inputs, {US: ours, "textbook": dense})
+    contestants = {US: ours} if alone else {US: ours, "textbook": dense}
+    return Cell(f"condition, KL LowRank d={d} r={r}", inputs, contestants)
 
 
 def outside_jit(d=4):

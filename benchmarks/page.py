@@ -19,16 +19,17 @@ MARK = "<!-- Everything below is written by `python -m benchmarks.page`. -->"
 
 def chart(runs):
     figure, ax = plt.subplots(figsize=(9, 6), layout="constrained")
+    names = list(report.by_group(runs[0]))
     for offset, run in zip((-0.15, 0.15), runs, strict=True):
         groups, color = report.by_group(run), f"C{int(offset > 0)}"
-        ratios = [list(map(report.ratio, groups[name])) for name in GROUPS]
+        ratios = [list(map(report.ratio, groups[name])) for name in names]
         for row, cells in enumerate(ratios):
             ax.plot(cells, [row + offset] * len(cells), ".", color=color, alpha=0.3)
         rows = [row + offset for row in range(len(ratios))]
         label = run["setting"].split(" on ")[0]
         ax.plot(list(map(geometric_mean, ratios)), rows, "D", color=color, label=label)
     ax.axvline(1, color="black", linewidth=1)
-    ax.set_yticks(range(len(GROUPS)), [group.title.replace("`", "") for group in GROUPS.values()])
+    ax.set_yticks(range(len(names)), [GROUPS[name].title.replace("`", "") for name in names])
     ax.set(xscale="log", xlabel="fastest peer's time over ours: cells, and geometric mean")
     ax.invert_yaxis()
     ax.legend()

@@ -61,7 +61,7 @@ def cell_line(cell):
     """Compile time and memory are ours, then those of the fastest peer that JAX compiles."""
     ours, (name, peer) = cell["results"][US], fastest_peer(cell)
     if peer is None:
-        return f"| {cell['label']} | {_duration(ours['time'])} | none installed | | | | |"
+        return f"| {cell['label']} | {_duration(ours['time'])} | none | | | | |"
     compiled = [each for n, each in cell["results"].items() if n != US and "compile" in each]
     both = [ours, *sorted(compiled, key=lambda each: each["time"])[:1]] if "compile" in ours else []
     differing = "".join(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks import gaussians, sweep, training, updates
 from benchmarks.chains import chain
+from benchmarks.harness import US
 
 
 class Group(NamedTuple):
@@ -105,5 +106,13 @@ GROUPS = {
     ),
     "training": Group("A training step", training.steps, in_headline=False),
     "fit": Group("`fit`, against a plain `scan`", training.loops, in_headline=False),
+    "growth": Group(
+        "Ten times the size, with no peer",
+        lambda: concatenated(
+            (gaussians.low_rank_condition_then_kl(d, 16, alone=True) for d in (10**4, 10**5)),
+            (chain(1, length, 4, only=US) for length in (10**5, 10**6)),
+        ),
+        in_headline=False,
+    ),
     "sweep": Group("Other calls, sizes and interfaces, at random", sweep.cells, in_headline=False),
 }

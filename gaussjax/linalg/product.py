@@ -22,20 +22,34 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _FEW_TERMS = 8
 # In a batch on a CPU that holds for longer, as the library has a cost for each matrix.
 _BATCH_TERMS = 15
-_MANY_ROWS = 2**13
-_BUNDLE = 8
+# A CPU adds the terms of a thin product one by one, and loses 1% over a million. From this many
+# on, they are added as a tree. The oldest jaxlib does that more slowly.
+_MANY_TERMS = 2**14 if OLD_JAXLIB else 2**11
 
 
-def matmul(a: Matrix, b: Matrix, over_rows: bool = False) -> Matrix:
-    """A B, with batch axes that broadcast. Say `over_rows` if A^T and B are rows of data."""
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    """A B, with batch axes that broadcast."""
     if a.size == 0 or b.size == 0:
         return _einsum("...ij,...jk->...ik", a, b)
-    return _product(with_type_of(a, b), with_type_of(b, a), over_rows=over_rows)[0]
+    return _product(with_type_of(a, b), with_type_of(b, a))[0]
 
 
-def _multiply(target: Target, a: Matrix, b: Matrix, over_rows: bool) -> list[Array]:
+def _is_thin(a: Matrix, b: Matrix) -> bool:
+    """Whether one factor is a vector, or both nearly so, counting batch axes that it alone has."""
+    products = math.prod(jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    products *= a.shape[-2] * a.shape[-1] * b.shape[-1]
+    return products == max(a.size, b.size) or products <= 3 * min(a.size, b.size)
+
+
+def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
     (rows, terms), columns = a.shape[-2:], b.shape[-1]
     is_batch = min(math.prod(a.shape[:-2]), math.prod(b.shape[:-2])) > 1
+    if target.cpu and terms >= _MANY_TERMS and _is_thin(a, b):
+        if columns == 1:
+            return [(a * b.mT).sum(-1, keepdims=True)]
+        if rows == 1:
+            return [(a.mT * b).sum(-2, keepdims=True)]
+        return [(a[..., None, :] * b.mT[..., None, :, :]).sum(-1)]
     if columns == 1:
         if terms > _FEW_TERMS or (terms > 4 and not is_batch and b.size > 64):
             return [_einsum("...j,...ij->...i", b[..., 0], a)[..., None]]
@@ -49,34 +63,23 @@ def _multiply(target: Target, a: Matrix, b: Matrix, over_rows: bool) -> list[Arr
         products = (a[..., :, j, None] * b[..., None, j, :] for j in range(terms))
         product = functools.reduce(operator.add, products)
         return [materialize(target, product) if terms > 4 else product]
-    is_thin = over_rows and max(rows, columns) <= 4 and terms >= _MANY_ROWS
-    if is_thin and target.cpu and not target.partitioned:
-        return [_by_bundles(materialize(target, a.mT), materialize(target, b))]
     if target.cpu and OLD_JAXLIB and (is_batch or rows <= 16 < terms // 64):
         # With a transpose folded into it, a batched or very thin product takes a slow path.
         a = lax.optimization_barrier(a)
     return [_einsum("...ij,...jk->...ik", a, b)]
 
 
-def _by_bundles(x: Matrix, y: Matrix) -> Matrix:
-    """X^T Y. Rows too short to fill a register are joined, and the diagonal blocks added."""
-    whole = x.shape[-2] // _BUNDLE * _BUNDLE
-    wide = (z[..., :whole, :].reshape(*z.shape[:-2], whole // _BUNDLE, -1) for z in (x, y))
-    blocks = _einsum("...ki,...kj->...ij", *wide)
-    blocks = blocks.reshape(*blocks.shape[:-2], _BUNDLE, x.shape[-1], _BUNDLE, y.shape[-1])
-    rest = _einsum("...ki,...kj->...ij", x[..., whole:, :], y[..., whole:, :])
-    return sum((blocks[..., i, :, i, :] for i in range(_BUNDLE)), rest)
+_product = Kernel("matmul", _multiply, lambda a, b: [a[..., :1] * b[..., :1, :]], spread=False)
 
 
-_product = Kernel(
-    "matmul", _multiply, lambda a, b, over_rows: [a[..., :1] * b[..., :1, :]], spread=False
-)
-
-
-def _transpose(cotangents: Sequence[Any], a: Any, b: Any, **_: bool) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Any], a: Any, b: Any) -> list[Array | None]:
     cotangent = ad.instantiate_zeros(cotangents[0])
     if ad.is_undefined_primal(a):
         return [_summed_product(cotangent, b, a.aval.shape), None]
+    if cotangent.shape[-1] == 1 and a.shape[-2] >= _MANY_TERMS:
+        # As a row times A, this reads a tall A in place.
+        row_shape = (*b.aval.shape[:-2], 1, a.shape[-1])
+        return [None, _summed_product(cotangent.mT, a.mT, row_shape).mT]
     return [None, _summed_product(a.mT, cotangent.mT, b.aval.shape)]
 
 
@@ -94,15 +97,13 @@ def _summed_product(x: Matrix, y: Matrix, shape: tuple[int, ...]) -> Matrix:
         z = jnp.moveaxis(z.mT, shared, range(-2 - len(shared), -2))
         return z.reshape(*z.shape[: -2 - len(shared)], -1, z.shape[-1])
 
-    return matmul(folded(x).mT, folded(y), over_rows=True).reshape(shape)
+    return matmul(folded(x).mT, folded(y)).reshape(shape)
 
 
 ad.primitive_transposes[_product.primitive] = _transpose
 
 
 @_product.defjvp
-def _product_jvp(
-    a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None, over_rows: bool
-) -> tuple:
+def _product_jvp(a: Matrix, b: Matrix, da: Matrix | None, db: Matrix | None) -> tuple:
     changes = [matmul(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
-    return [matmul(a, b, over_rows)], [functools.reduce(operator.add, changes)]
+    return [matmul(a, b)], [functools.reduce(operator.add, changes)]

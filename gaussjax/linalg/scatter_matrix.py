@@ -23,7 +23,7 @@ def _accumulate(target: Target, weights: Matrix, rows: Matrix) -> list[Array]:
 
     def part(start: Array | int, size: int) -> Square:
         w, x = (lax.dynamic_slice_in_dim(each, start, size, -2) for each in (weights, rows))
-        return matmul(x.mT, w * x, over_rows=True)
+        return matmul(x.mT, w * x)
 
     if not target.cpu or target.partitioned or n < 4 * size:
         return [symmetric_part(part(0, n))]
