@@ -109,7 +109,10 @@ GROUPS = {
     "growth": Group(
         "Ten times the size, with no peer",
         lambda: concatenated(
-            (gaussians.low_rank_condition_then_kl(d, 16, alone=True) for d in (10**4, 10**5)),
+            (
+                gaussians.low_rank_condition_then_kl(d, 16, alone=True)
+                for d in (10**4, 10**5, 10**6)
+            ),
             (chain(1, length, 4, only=US) for length in (10**5, 10**6)),
         ),
         in_headline=False,
