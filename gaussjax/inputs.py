@@ -119,7 +119,15 @@ def _promote(tree: Any) -> Any:
 
 def floats(**named: Values) -> list[Any]:
     """Arrays and modules at their common width, which is float32 or float64."""
-    return _promote([_numbers(name, value) for name, value in named.items()])
+    values = list(named.values())
+    return values if all(map(_is_clean, values)) else _promote(list(map(_numbers, named, values)))
+
+
+def _is_clean(value: Values) -> bool:
+    """Whether this is a float32 JAX array or a module of them, which is usual and quick to see."""
+    if isinstance(value, jax.Array):
+        return value.dtype == np.float32 and not value.weak_type
+    return isinstance(value, eqx.Module) and all(map(_is_clean, jax.tree.leaves(value)))
 
 
 def check_array(name: str, value: Any) -> None:

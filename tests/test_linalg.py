@@ -9,6 +9,7 @@ from oracles import assert_all_close, assert_close
 
 import gaussjax as gj
 from gaussjax import linalg
+from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import cholesky, invert_lower, solve_lower
 
 
@@ -224,7 +225,7 @@ def test_float32_noise_is_jax_random_normal(as_users_run):
     )
 
 
-@pytest.mark.parametrize("d", [7, 11])
+@pytest.mark.parametrize("d", [7, 8, 11])
 def test_hundreds_of_small_matrices(rng, d):
     """From this many on, the kernels are straight-line code at more sizes."""
     root, x = rng.normal(size=(301, d, d + 3)), rng.normal(size=(301, d))
@@ -239,3 +240,13 @@ def test_hundreds_of_small_matrices(rng, d):
     assert_close(lower, np.linalg.cholesky(matrix))
     assert_close(inverse, np.linalg.inv(matrix))
     assert_close(solved, np.linalg.solve(matrix, x[..., None])[..., 0])
+
+
+@pytest.mark.parametrize("size", [5, 128, 129])
+def test_rows_with_the_largest_scores(rng, size):
+    """Ties, zeros and infinite scores, with short rows and long ones."""
+    scores = rng.choice([0, 1e-30, 1, 2, 1e30, np.inf], (40, size), p=[0.9] + [0.02] * 5)
+    rows = Rows(scores, 4)
+    chosen = np.asarray(rows.take(np.arange(size)[:, None]))[..., 0]
+    np.testing.assert_array_equal(np.take_along_axis(scores, chosen, 1), -np.sort(-scores)[:, :4])
+    np.testing.assert_array_equal(rows.mask, np.eye(size)[chosen].sum(1))

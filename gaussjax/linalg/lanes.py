@@ -57,15 +57,15 @@ def cholesky(matrix: Lanes) -> Lanes:
     return jnp.stack(columns, 1)
 
 
-def solve(lower: Lanes, columns: Lanes, transpose: bool) -> Lanes:
-    """L^-1 B, or L^-T B."""
+def solve(lower: Lanes, columns: Lanes, transpose: bool, keep: Callable[[Array], Array]) -> Lanes:
+    """L^-1 B, or L^-T B. `keep` stores a row, which each later one would otherwise recompute."""
     if transpose:
-        return solve(lower[::-1, ::-1].swapaxes(0, 1), columns[::-1], False)[::-1]
+        return solve(lower[::-1, ::-1].swapaxes(0, 1), columns[::-1], False, keep)[::-1]
     rows = []
     for j, row in enumerate(columns):
         for k, earlier in enumerate(rows):
             row = row - lower[j, k] * earlier
-        rows.append(row / lower[j, j])
+        rows.append(keep(row / lower[j, j]))
     return jnp.stack(rows)
 
 

@@ -38,7 +38,8 @@ def _is_thin(a: Matrix, b: Matrix) -> bool:
     """Whether one factor is a vector, or both nearly so, counting batch axes that it alone has."""
     products = math.prod(jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     products *= a.shape[-2] * a.shape[-1] * b.shape[-1]
-    return products == max(a.size, b.size) or products <= 3 * min(a.size, b.size)
+    is_narrow = products <= 3 * min(a.size, b.size) and not OLD_JAXLIB
+    return is_narrow or products == max(a.size, b.size)
 
 
 def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:

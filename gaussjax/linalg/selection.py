@@ -39,8 +39,23 @@ def _put(x: Matrix, rows: Matrix, indices: Int[Array, "count 1"]) -> Matrix:
     return x.at[indices[:, 0]].set(rows, unique_indices=True, mode="promise_in_bounds")
 
 
+def _by_maxima(scores: Vector, count: int) -> list[Array]:
+    """For short rows. Each score's last bits are replaced by its position, so none is repeated."""
+    info, last = jnp.finfo(jnp.float32), scores.shape[-1] - 1
+    low_bits = 2 ** last.bit_length() - 1
+    bits = jnp.clip(scores.astype(jnp.float32), info.tiny, info.max).view(jnp.int32)
+    keys = (bits & ~low_bits | last - jnp.arange(last + 1, dtype=jnp.int32)).view(jnp.float32)
+    maxima = [keys.max(-1, keepdims=True)]
+    while len(maxima) < count:
+        maxima.append(jnp.where(keys < maxima[-1], keys, 0).max(-1, keepdims=True))
+    indices = last - (jnp.stack(maxima, -2).view(jnp.int32) & low_bits)
+    return [indices, (keys >= maxima[-1])[..., None]]
+
+
 def _find_largest(target: Target, scores: Matrix, count: int) -> list[Array]:
     scores = jnp.where(scores[..., 0] >= 0, scores[..., 0], 0)
+    if scores.shape[-1] <= 128 and count <= 4:
+        return _by_maxima(scores, count)
     positions = jnp.arange(scores.shape[-1], dtype=jnp.int32)
     if not target.partitioned:
         indices = lax.top_k(scores.astype(jnp.float32), count)[1]

@@ -141,8 +141,12 @@ def _substitute(
         solve = functools.partial(lax.linalg.triangular_solve, left_side=False, lower=fresh)
         return [solve(lower if fresh else lower.mT, columns.mT, transpose_a=transpose != fresh).mT]
 
+    def small(lower: lanes.Lanes, columns: lanes.Lanes) -> list[Array]:
+        keep = functools.partial(materialize, target) if len(lower) > 7 else lambda row: row
+        return [lanes.solve(lower, columns, transpose, keep)]
+
     if _unrolls(target, lower, columns):
-        return in_lanes(target, lambda a, b: [lanes.solve(a, b, transpose)], lower, columns)[0]
+        return in_lanes(target, small, lower, columns)[0]
     batched_limit = 128 if columns.shape[-1] == 1 else 20
     if target.cpu and avoids_library(target, lower, batched_limit, 12):
         return loops.solve(target, lower, columns, transpose)
