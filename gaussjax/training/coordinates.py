@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from gaussjax.linalg.arrays import Square, diagonal, eps, eye_like, gram, padded, symmetric_part
+from gaussjax.linalg.memory import computed_once
 from gaussjax.linalg.triangular import cholesky
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
@@ -47,15 +48,16 @@ def _damping(dim: int, dtype: np.dtype) -> np.ndarray:
 def decode_lower(x: Free) -> Square:
     """diag(s) (I + N), from d (d + 1) / 2 coordinates. O(d^2)."""
     dim = math.isqrt(2 * x.shape[-1])
-    scales = squareplus(x[..., :dim])[..., None]
+    scales = computed_once(squareplus(x[..., :dim]))[..., None]
     if dim < 2:
         return scales * eye_like(scales)
     # One of the two copies of each entry lands below the diagonal. Unlike a gather, this has
     # no scatter in its gradient.
     entries = x[..., dim:]
-    folded = jnp.concatenate([entries, entries[..., ::-1]], -1).reshape(*x.shape[:-1], dim, dim - 1)
-    strict = padded(folded, after=1) * _damping(dim, x.dtype)
-    return scales * jnp.where(jnp.tri(dim, k=-1, dtype=bool), strict, eye_like(strict))
+    folded = computed_once(jnp.concatenate([entries, entries[..., ::-1]], -1))
+    strict = padded(folded.reshape(*x.shape[:-1], dim, dim - 1), after=1) * _damping(dim, x.dtype)
+    unit = jnp.where(jnp.tri(dim, k=-1, dtype=bool), strict, eye_like(strict))
+    return computed_once(scales * unit)
 
 
 def _encode_lower(lower: Square) -> Free:
