@@ -38,6 +38,13 @@ def test_low_rank_with_a_tiny_diagonal_entry(first, right):
     assert gaussian.kl_divergence(gaussian) == 0
 
 
+@pytest.mark.parametrize("shape", [(2, 1), (5, 4), (300, 6, 2), (200, 5)])
+def test_a_low_rank_gaussian_is_at_no_distance_from_itself(rng, shape):
+    diag = 10 ** rng.uniform(-4, 1, shape[:-1])
+    gaussian = centred(gj.LowRank(diag, rng.normal(size=shape)))
+    assert (gaussian.kl_divergence(gaussian) == 0).all()
+
+
 def test_low_rank_with_a_tiny_diagonal():
     value, _ = rank_one_log_prob(np.full(3, 1e-7), np.arange(1.0, 4), np.array([1.1, 2.2, 3.3]))
     assert_allclose(value, 11.43675, rtol=1e-4)

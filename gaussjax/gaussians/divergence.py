@@ -121,7 +121,18 @@ def _expanded_mismatch(p: Expansion, q: Expansion, p_factor: Factor, q_factor: F
     by_coordinate = q_factor.inverse_diagonal() * (p.diag - q.diag)
     by_coordinate = by_coordinate - _log_ratio(p_factor.pivots(), q_factor.pivots())
     low_rank = trace_of_difference(p.plus, q.plus) - trace_of_difference(p.minus, q.minus)
-    return _at_least_zero(total(by_coordinate) + low_rank)
+    mismatch = total(by_coordinate) + low_rank
+    # The compiler may round the two sets of pivots differently, even for equal matrices. Removing
+    # that rounding leaves the gradient, which leads to the minimum.
+    is_rounding = (mismatch < 0) | _are_equal(*jax.lax.stop_gradient((p, q)))
+    return mismatch - jax.lax.stop_gradient(jnp.where(is_rounding, mismatch, 0))
+
+
+def _are_equal(p: Expansion, q: Expansion) -> Array | bool:
+    if any(a.shape[-1] != b.shape[-1] for a, b in zip(p, q, strict=True)):
+        return False
+    diag, plus, minus = (jnp.abs(a - b) for a, b in zip(p, q, strict=True))
+    return total(diag) + plus.sum((-2, -1)) + minus.sum((-2, -1)) == 0
 
 
 @jax.custom_jvp
@@ -164,12 +175,3 @@ def _log_ratio(p: Array, q: Array) -> Array:
 def _log_ratio_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
     (p, q), (dp, dq) = primals, tangents
     return _log_ratio(p, q), dp * quotient(1.0, p) - dq * quotient(1.0, q)
-
-
-@jax.custom_jvp
-def _at_least_zero(x: Array) -> Array:
-    """Removes negative rounding, and leaves the gradient that leads to the minimum."""
-    return jnp.maximum(x, 0)
-
-
-_at_least_zero.defjvps(lambda tangent, result, x: tangent)
