@@ -89,6 +89,10 @@ def condition(mean, covariance, given, values):
     return mean[..., rest] + shift, block(covariance, rest, rest) - gain @ cross
 
 
+def random_lower(rng, dim, batch=()):
+    return np.linalg.cholesky(random_structure(rng, "Dense", dim, batch)[1])
+
+
 def assert_close(actual, expected, tolerance=1e-9):
     """Equal in shape, finite, and within `tolerance` of the largest expected entry, or of 1."""
     actual, expected = np.asarray(actual), np.asarray(expected)

@@ -16,7 +16,7 @@ from gaussjax.linalg.scatter_matrix import scatter_matrix
 
 def problem(rng, d, k, batch=()):
     """A factor with columns of either sign, a matrix and observations."""
-    lower = np.linalg.cholesky(oracles.random_structure(rng, "Dense", d, batch)[1])
+    lower = oracles.random_lower(rng, d, batch)
     return lower * rng.choice([-1, 1], d), rng.normal(size=(*batch, k, d)), rng.normal(size=k)
 
 

@@ -5,16 +5,12 @@ import numpy as np
 import oracles
 import pytest
 from derivatives import assert_derivatives
-from oracles import assert_all_close, assert_close
+from oracles import assert_all_close, assert_close, random_lower
 
 import gaussjax as gj
 from gaussjax import linalg
 from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import cholesky, invert_lower, solve_lower
-
-
-def random_lower(rng, dim, batch=()):
-    return np.linalg.cholesky(oracles.random_structure(rng, "Dense", dim, batch)[1])
 
 
 # 70 matrices are several interleaved groups, and not a whole number of them.

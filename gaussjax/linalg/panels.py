@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.linalg.arrays import Matrix, Square, beside, broadcast_matrices, matmul
+from gaussjax.linalg.arrays import Matrix, Square, beside, matmul
 from gaussjax.linalg.primitive import Kernel, Target, with_batch_of
 
 # From (state, diagonal block, the other columns' rows beside it, first column) to (state, T).
@@ -32,7 +32,7 @@ def is_direct(d: int, k: int) -> bool:
 def sweep(
     plan: Plan, lower: Square, others: Matrix, *state: Matrix, reverse: bool = False
 ) -> Sequence[Array]:
-    """The three after every panel has been rotated, from the first or from the last."""
+    """L, the other columns and the state after rotating each panel, last first if `reverse`."""
     *results, lower = _sweep(others, *state, lower, plan=plan, reverse=reverse)
     return lower, *results
 
@@ -54,7 +54,6 @@ def _split(columns: Matrix, width: int, top: Array | int, start: Array | int) ->
 
 
 def _in_place(target: Target, *matrices: Matrix, plan: Plan, reverse: bool) -> list[Array]:
-    matrices = tuple(broadcast_matrices(*matrices))
     d, width = matrices[-1].shape[-1], _panel_width(matrices[0])
     count, ragged = divmod(d, width)
 
@@ -91,11 +90,12 @@ def _in_place(target: Target, *matrices: Matrix, plan: Plan, reverse: bool) -> l
         start = (count - 1 - done if reverse else done) * width
         return rotate(carry, start, width, min(_TILE, d) if target.cpu else d)
 
-    stages = [lambda carry: lax.fori_loop(0, count, step, carry)]
-    stages += [lambda carry: rotate(carry, d - ragged, ragged, ragged)] * (ragged > 0)
     carry = [with_batch_of(matrix, matrices[-1]) for matrix in matrices[:-1]] + [matrices[-1]]
-    for stage in stages[::-1] if reverse else stages:
-        carry = stage(carry)
+    if ragged and reverse:
+        carry = rotate(carry, d - ragged, ragged, ragged)
+    carry = lax.fori_loop(0, count, step, carry)
+    if ragged and not reverse:
+        carry = rotate(carry, d - ragged, ragged, ragged)
     return carry
 
 
@@ -108,9 +108,9 @@ def _by_scan(*matrices: Matrix, plan: Plan, reverse: bool) -> list[Array]:
     @jax.checkpoint
     def step(carry: list[Matrix], inputs: tuple[Matrix, Array | int]) -> tuple[list, Matrix]:
         (others, *state), (panel, start) = carry, inputs
-        blocks = (_rows(each, start, panel.shape[-1]) for each in (panel, others))
-        state, transform = plan(state, next(blocks), next(blocks), start)
-        panel, others = _split(matmul(beside(panel, others), transform), panel.shape[-1], 0, start)
+        size = panel.shape[-1]
+        state, transform = plan(state, _rows(panel, start, size), _rows(others, start, size), start)
+        panel, others = _split(matmul(beside(panel, others), transform), size, 0, start)
         return [others, *state], panel
 
     panels, last = jnp.split(lower, [count * width], -1)

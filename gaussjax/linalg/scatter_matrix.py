@@ -1,5 +1,8 @@
 """X^T diag(w) X for a tall X, without a second array of its size."""
 
+import functools
+import operator
+
 from jax import lax
 from jaxtyping import Array
 
@@ -39,7 +42,7 @@ _scatter = Kernel("scatter_matrix", _accumulate, lambda weights, rows: [matmul(r
 def _scatter_jvp(
     weights: Matrix, rows: Matrix, dweights: Matrix | None, drows: Matrix | None
 ) -> tuple:
-    change = 0 if drows is None else 2 * weights * drows
-    change = change if dweights is None else change + dweights * rows
-    assert not isinstance(change, int)
+    pairs = (2 * weights, drows), (dweights, rows)
+    changes = [w * x for w, x in pairs if w is not None and x is not None]
+    change = functools.reduce(operator.add, changes)
     return _scatter(weights, rows), [symmetric_part(matmul(rows.mT, change))]
