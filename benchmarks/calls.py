@@ -1,4 +1,4 @@
-"""A cell for each call that the named groups leave out, against `jax.numpy` code."""
+"""Cells for calls that the named groups leave out, against `jax.numpy` code."""
 
 import functools
 

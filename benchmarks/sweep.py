@@ -59,7 +59,7 @@ def _through(interface, cell, dtype):
 
 
 def cells(seed=0, rounds=2):
-    """Every call once in each round. Dimensions run from 2 to 400, evenly in their logarithm."""
+    """Each listed call once a round. Dimensions run from 2 to 400, evenly in their logarithm."""
     rng = np.random.default_rng(seed)
     for make in list(_makers()) * rounds:
         interface, d = rng.choice(INTERFACES), int(2 * 200 ** rng.uniform())
