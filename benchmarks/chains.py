@@ -14,9 +14,26 @@ cuthbert = optional("cuthbert")
 statsmodels = optional("statsmodels.tsa.statespace.mlemodel")
 
 
+def _model(f, h, q, r):
+    maps = (gj.LinearGaussian(a, gj.Cholesky(b), validate=False) for a, b in ((f, q), (h, r)))
+    return gj.StateSpaceModel(
+        gj.MomentGaussian(jnp.zeros(len(f), f.dtype), 1, validate=False), *maps
+    )
+
+
+def _parameters(f, h, q, r):
+    return dynamax.make_lgssm_params(jnp.zeros(len(f)), jnp.eye(len(f)), f, q @ q.T, h, r @ r.T)
+
+
+def _inputs(count, length, d):
+    k = max(d // 2, 1)
+    f = np.float32(0.9) * np.linalg.qr(data.normal(d, d)).Q
+    y = data.normal(*data.batch_of(count), length, k)
+    return y, f, data.normal(k, d) / np.float32(d**0.5), data.lower((), d), data.lower((), k)
+
+
 def ours(y, f, h, q, r, smooth, mask=None):
-    maps = gj.LinearGaussian(f, gj.Cholesky(q)), gj.LinearGaussian(h, gj.Cholesky(r))
-    model = gj.StateSpaceModel(gj.MomentGaussian(jnp.zeros(len(f)), 1), *maps)
+    model = _model(f, h, q, r)
     if not smooth:
         return model.log_likelihood(y, mask)
     states = model.smooth(y, mask).states
@@ -28,9 +45,7 @@ def _variances(covariances):
 
 
 def with_dynamax(y, f, h, q, r, smooth):
-    parameters = dynamax.make_lgssm_params(
-        jnp.zeros(len(f)), jnp.eye(len(f)), f, q @ q.T, h, r @ r.T
-    )
+    parameters = _parameters(f, h, q, r)
     if not smooth:
         return dynamax.lgssm_filter(parameters, y).marginal_loglik
     result = dynamax.lgssm_smoother(parameters, y)
@@ -79,11 +94,8 @@ def with_statsmodels(inputs, mask):
 
 def chain(count, length, d, smooth=False, gaps=False, only=None, gradients=(False, True)):
     """A constant model. With `gaps`, whole steps are missing, so that no recursion settles."""
-    k = max(d // 2, 1)
-    f = np.float32(0.9) * np.linalg.qr(data.normal(d, d)).Q
-    y = data.normal(*data.batch_of(count), length, k)
-    inputs = y, f, data.normal(k, d) / np.float32(d**0.5), data.lower((), d), data.lower((), k)
-    mask = np.repeat(data.mask(length, 1), k, 1) if gaps else None
+    inputs = _inputs(count, length, d)
+    mask = np.repeat(data.mask(length, 1), inputs[0].shape[-1], 1) if gaps else None
     options = {"smooth": smooth} | ({"mask": mask} if gaps else {})
 
     def batched(function):
@@ -106,3 +118,69 @@ def chain(count, length, d, smooth=False, gaps=False, only=None, gradients=(Fals
         )
     label = f"{'smooth' if smooth else 'log_likelihood'}{' gaps' * gaps} n={count} T={length} d={d}"
     return Cell(label, inputs, contestants, gradients)
+
+
+def _key(y):
+    return jax.random.key(y[0, 0].astype(int))
+
+
+def _moments(states):
+    return states.mean, states.variance
+
+
+def _filtered(y, *arrays):
+    result = dynamax.lgssm_filter(_parameters(*arrays), y)
+    return result.filtered_means, _variances(result.filtered_covariances)
+
+
+def _forecast(y, f, h, q, r):
+    def step(state, _):
+        state = f @ state[0], f @ state[1] @ f.T + q @ q.T
+        return state, state
+
+    means, covariances = jax.lax.scan(step, (q[:, 0], jnp.eye(len(f))), length=len(y))[1]
+    return means @ h.T, ((h @ covariances) * h).sum(-1) + (r**2).sum(-1)
+
+
+# Ours, then the peer's name and code. Draws differ by library, and are not compared.
+OTHER_CALLS = {
+    "log_likelihood": (
+        lambda *inputs: ours(*inputs, smooth=False),
+        ("dynamax", lambda *inputs: with_dynamax(*inputs, smooth=False)),
+    ),
+    "filter": (
+        lambda y, *arrays: _moments(_model(*arrays).filter(y).states),
+        ("dynamax", _filtered),
+    ),
+    "smooth": (
+        lambda *inputs: ours(*inputs, smooth=True),
+        ("dynamax", lambda *inputs: with_dynamax(*inputs, smooth=True)),
+    ),
+    "sample": (
+        lambda y, *arrays: _model(*arrays).sample(_key(y), len(y)),
+        ("dynamax", lambda y, *a: dynamax.lgssm_joint_sample(_parameters(*a), _key(y), len(y))),
+    ),
+    "sample_posterior": (
+        lambda y, *arrays: (_model(*arrays).sample_posterior(_key(y), y),),
+        ("dynamax", lambda y, *a: (dynamax.lgssm_posterior_sample(_key(y), _parameters(*a), y),)),
+    ),
+    "forecast": (
+        lambda y, f, h, q, r: _moments(
+            _model(f, h, q, r).forecast(gj.MomentGaussian(q[:, 0], 1, validate=False), len(y))[1]
+        ),
+        ("textbook", _forecast),
+    ),
+}
+
+
+def other_call(name, count, length, d):
+    """A model of its own for each of `count` sequences."""
+    mine, (peer, theirs) = OTHER_CALLS[name]
+    inputs = tuple(map(np.stack, zip(*(_inputs(1, length, d) for _ in range(count)), strict=True)))
+    contestants = {US: mine} | ({peer: theirs} if dynamax or peer == "textbook" else {})
+    return Cell(
+        f"chain {name} n={count} T={length} d={d}",
+        inputs if count > 1 else tuple(x[0] for x in inputs),
+        contestants,
+        tolerance=np.inf if "sample" in name else Cell.tolerance,
+    )

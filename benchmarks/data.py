@@ -32,3 +32,16 @@ def subset(d, size):
 
 def batch_of(count):
     return () if count == 1 else (count,)
+
+
+_MATRICES = {
+    "Dense": lambda batch, d, r: (covariance(batch, d),),
+    "Cholesky": lambda batch, d, r: (lower(batch, d),),
+    "Diagonal": lambda batch, d, r: (variances(*batch, d),),
+    "LowRank": lambda batch, d, r: (variances(*batch, d), normal(*batch, d, r) / 2),
+}
+
+
+def parameters(structure, count, d, r=0):
+    batch = batch_of(count)
+    return normal(*batch, d), *_MATRICES[structure](batch, d, r)

@@ -6,19 +6,8 @@ import numpy as np
 
 import gaussjax as gj
 from benchmarks import data, peers, textbook
+from benchmarks.data import parameters
 from benchmarks.harness import US, Cell, Prepared, torch, torch_device, torch_ready
-
-MATRICES = {
-    "Dense": lambda batch, d, r: (data.covariance(batch, d),),
-    "Cholesky": lambda batch, d, r: (data.lower(batch, d),),
-    "Diagonal": lambda batch, d, r: (data.variances(*batch, d),),
-    "LowRank": lambda batch, d, r: (data.variances(*batch, d), data.normal(*batch, d, r) / 2),
-}
-
-
-def parameters(structure, count, d, r=0):
-    batch = data.batch_of(count)
-    return data.normal(*batch, d), *MATRICES[structure](batch, d, r)
 
 
 def condition(count, d, scattered=False):

@@ -1,33 +1,14 @@
 """Cells drawn at random: a call, a structure, a size, an interface and a floating type."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
 
-from benchmarks import calls, gaussians, updates
+from benchmarks import calls, chains, gaussians, identities
 from benchmarks.harness import Prepared, Torch
 
-FULL = ("Dense", "Cholesky")
 INTERFACES = ("jit", "vmap", "grad", "scan", "outside jit")
-
-
-def _makers():
-    """Functions from a count and a dimension to a cell whose inputs all have that batch."""
-    for structure in (*FULL, "Diagonal", "LowRank"):
-        for cell in (gaussians.log_prob, gaussians.kl):
-            yield lambda count, d, cell=cell, structure=structure: cell(
-                structure, count, d, -(-d // 16) * (structure == "LowRank")
-            )
-    yield gaussians.condition
-    yield functools.partial(gaussians.condition, scattered=True)
-    yield lambda count, d: list(updates.update(count, d, -(-d // 4)))[-1]
-    for name in calls.ON_GAUSSIANS:
-        for structure in FULL:
-            yield functools.partial(calls.on_gaussians, name, structure)
-    for name in calls.ON_ARRAYS:
-        yield functools.partial(calls.on_arrays, name)
 
 
 def _eagerly(function):
@@ -47,7 +28,7 @@ def _through(interface, cell, dtype):
     return dataclasses.replace(
         cell,
         label=cell.label + f", {interface}" * (interface != "grad") + f", {dtype}",
-        inputs=tuple(x.astype(dtype) for x in cell.inputs),
+        inputs=tuple(x.astype(dtype) if x.dtype.kind == "f" else x for x in cell.inputs),
         # torch has no `scan`, and takes the whole batch where JAX uses `vmap`.
         contestants={
             name: each if isinstance(each, Torch) else wrap(each)
@@ -58,12 +39,34 @@ def _through(interface, cell, dtype):
     )
 
 
-def cells(seed=0, rounds=2):
-    """Each listed call once a round. Dimensions run from 2 to 400, evenly in their logarithm."""
+def _draw(rng):
+    """An interface, a count and a dimension from 2 to 400, evenly in its logarithm."""
+    interface, d = rng.choice(INTERFACES), int(2 * 200 ** rng.uniform())
+    most = {"scan": 2**16 // d, "outside jit": 8}.get(interface, 2**13)
+    most = max(min(most, 2**20 // d**2), 2)
+    return interface, int(most ** rng.uniform()) + (interface in ("vmap", "scan")), d
+
+
+def _cells(rng):
+    for name, structure, forms in calls.choices():
+        (interface, count, d), form = _draw(rng), rng.choice(forms)
+        if form == "moment" and name in ("log_prob", "kl_divergence"):
+            make = gaussians.log_prob if name == "log_prob" else gaussians.kl
+            yield interface, make(structure, count, d, -(-d // 16) * (structure == "LowRank"))
+        else:
+            yield interface, calls.cell(name, structure, form, count, d, interface == "grad")
+    for name in [*identities.CALLS] * 2:
+        interface, count, d = _draw(rng)
+        yield interface, identities.cell(name, count, d)
+    for name in [*chains.OTHER_CALLS] * 2:
+        # Outside `jit`, the peers would compile their loops again in every call.
+        interface, length = rng.choice(INTERFACES[:-1]), int(10 * 100 ** rng.uniform())
+        count = int(2 * 8 ** rng.uniform()) if interface in ("vmap", "scan") else 1
+        yield interface, chains.other_call(name, count, length, int(2 * 12 ** rng.uniform()))
+
+
+def cells(seed=0):
+    """Every call with every structure, in a form drawn from those that it takes."""
     rng = np.random.default_rng(seed)
-    for make in list(_makers()) * rounds:
-        interface, d = rng.choice(INTERFACES), int(2 * 200 ** rng.uniform())
-        most = {"scan": 2**16 // d, "outside jit": 8}.get(interface, 2**13)
-        most = max(min(most, 2**20 // d**2), 2)
-        count = int(most ** rng.uniform()) + (interface in ("vmap", "scan"))
-        yield _through(interface, make(count, d), rng.choice(["float32", "float32", "float64"]))
+    for interface, cell in _cells(rng):
+        yield _through(interface, cell, rng.choice(["float32", "float32", "float64"]))

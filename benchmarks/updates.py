@@ -5,7 +5,7 @@ import numpy as np
 
 import gaussjax as gj
 from benchmarks import data, textbook
-from benchmarks.gaussians import parameters
+from benchmarks.data import parameters
 from benchmarks.harness import US, Cell
 from benchmarks.peers import tfp
 
