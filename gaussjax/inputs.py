@@ -36,12 +36,13 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
-@contextlib.contextmanager
-def keeping_known(*values: Any) -> Iterator[None]:
+def keeping_known(*values: Any) -> contextlib.AbstractContextManager:
     """Computes at once if `values` are known, even inside `jit`, so that they can be checked."""
-    if is_traced(values):
-        yield
-        return
+    return contextlib.nullcontext() if is_traced(values) else _outside_transformations()
+
+
+@contextlib.contextmanager
+def _outside_transformations() -> Iterator[None]:
     with eval_context(), jax.sharding.use_abstract_mesh(_NO_MESH):
         yield
 
@@ -120,14 +121,19 @@ def _promote(tree: Any) -> Any:
 def floats(**named: Values) -> list[Any]:
     """Arrays and modules at their common width, which is float32 or float64."""
     values = list(named.values())
-    return values if all(map(_is_clean, values)) else _promote(list(map(_numbers, named, values)))
+    for dtype in (np.float32, jax.dtypes.canonicalize_dtype(np.float64)):
+        if all(_is_clean(value, dtype) for value in values):
+            return values
+    return _promote(list(map(_numbers, named, values)))
 
 
-def _is_clean(value: Values) -> bool:
-    """Whether this is a float32 JAX array or a module of them, which is usual and quick to see."""
+def _is_clean(value: Values, dtype: Any) -> bool:
+    """Whether this is a JAX array of `dtype` or a module of them: usual, and quick to see."""
     if isinstance(value, jax.Array):
-        return value.dtype == np.float32 and not value.weak_type
-    return isinstance(value, eqx.Module) and all(map(_is_clean, jax.tree.leaves(value)))
+        return value.dtype == dtype and not value.weak_type
+    return isinstance(value, eqx.Module) and all(
+        _is_clean(leaf, dtype) for leaf in jax.tree.leaves(value)
+    )
 
 
 def check_array(name: str, value: Any) -> None:

@@ -1,6 +1,7 @@
 """The base of every gaussjax object: an Equinox module with leading batch axes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -27,8 +28,7 @@ class Batched(eqx.Module):
     def unchecked(cls, *fields: Any) -> Self:
         """Wraps the library's own results, which need no conversion and no check."""
         self = object.__new__(cls)
-        for field, value in zip(dataclasses.fields(cls), fields, strict=True):
-            object.__setattr__(self, field.name, value)
+        vars(self).update(zip(_field_names(cls), fields, strict=True))
         return self
 
     def map_leaves(self, function: Callable[[Array, int], Any]) -> Self:
@@ -40,7 +40,7 @@ class Batched(eqx.Module):
                 return function(value, self.event_ndims[name])
             return value.map_leaves(function) if isinstance(value, Batched) else value
 
-        return self.unchecked(*(mapped(field.name) for field in dataclasses.fields(self)))
+        return self.unchecked(*map(mapped, _field_names(type(self))))
 
     @property
     def batch_shape(self) -> Shape:
@@ -86,6 +86,11 @@ class Batched(eqx.Module):
         if not self.batch_shape:
             raise TypeError(f"This {type(self).__name__} has no batch axis to iterate over.")
         return (self[i] for i in range(self.batch_shape[0]))
+
+
+@functools.cache
+def _field_names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def _check_index(index: tuple[Any, ...], shape: Shape) -> None:

@@ -27,4 +27,4 @@ def log_density(quadratic: Scalar | float, logdet: Scalar, dim: Scalar | int) ->
 
 def centred_log_prob(x: Vector, covariance: Factor, dim: Scalar | int) -> Scalar:
     """log N(x; 0, covariance), of which `dim` coordinates count."""
-    return log_density(covariance.inverse_quadratic(x), covariance.logdet(), dim)
+    return -(covariance.misfit(x) + dim * LOG_TWO_PI) / 2

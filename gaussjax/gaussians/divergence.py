@@ -20,6 +20,7 @@ from gaussjax.linalg.arrays import (
     eye_like,
     inner,
     matmul,
+    nan_unless,
     padded,
     quotient,
     symmetric_part,
@@ -39,6 +40,8 @@ _SERIES_RADIUS = 1 / 8
 
 def kl_divergence(offset: Vector, p: Structure, q: Structure) -> Scalar:
     """The divergence between Gaussians with covariances P and Q whose means differ by `offset`."""
+    if (p_diagonal := as_diagonal(p)) and (q_diagonal := as_diagonal(q)):
+        return total(_by_coordinate(offset, p_diagonal.diag, q_diagonal.diag)) / 2
     factor = q.factor_out()
     if isinstance(p, Inverse) and isinstance(q, Inverse):
         mismatch = _mismatch(q.inner, p.inner, p.inner.factor_out())
@@ -64,8 +67,6 @@ def _mismatch(p: Structure, q: Structure, q_factor: Factor) -> Scalar:
     """tr(Q^-1 P) - d - log det(Q^-1 P)."""
     p_factor = p.factor_out()
     p_diagonal, q_diagonal = as_diagonal(p), as_diagonal(q)
-    if p_diagonal and q_diagonal:
-        return total(_excess(p_factor.pivots(), q_factor.pivots()))
     if (p_parts := p.expansion()) and (q_parts := q.expansion()):
         return _expanded_mismatch(p_parts, q_parts, p_factor, q_factor)
     if isinstance(p_factor, TriangularFactor) and q_diagonal:
@@ -82,6 +83,21 @@ def _mismatch(p: Structure, q: Structure, q_factor: Factor) -> Scalar:
         return _triangular_mismatch(p_factor.lower, q_factor.lower)
     relative = lower_root(q_factor.solve(p_factor.apply(jnp.eye(p.dim, dtype=p.dtype))))
     return _sum_of_squares(relative - eye_like(relative), diagonal(relative), jnp.ones((), p.dtype))
+
+
+@jax.custom_jvp
+def _by_coordinate(offset: Vector, p: Vector, q: Vector) -> Vector:
+    """Twice the divergence in each of several independent coordinates, in one pass."""
+    return computed_once(jnp.where(q >= 0, _excess(p, q) + offset / q * offset, jnp.nan))
+
+
+@_by_coordinate.defjvp
+def _by_coordinate_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
+    (offset, p, q), (doffset, dp, dq) = primals, tangents
+    weights = quotient(nan_unless((p >= 0) & (q >= 0), jnp.ones((), q.dtype)), q)
+    solved, change = offset * weights, (p - q) * weights
+    pulls = 2 * solved, quotient(change, p), -change * weights - solved * solved
+    return _by_coordinate(*primals), pulls[0] * doffset + pulls[1] * dp + pulls[2] * dq
 
 
 def _triangular_mismatch(p: Square, q: Square) -> Scalar:

@@ -9,11 +9,16 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
 from gaussjax.inputs import Shape, check_key
-from gaussjax.linalg.memory import computed_once
+from gaussjax.linalg.memory import materialize
+from gaussjax.linalg.primitive import Kernel, Target
+
+Words = UInt32[Array, "..."]
 
 # Threefry-2x32, from Salmon, Moraes, Dror and Shaw (2011).
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+# So few are drawn one by one. A CPU then runs a small program at once, without waking a thread.
+_FEW_DRAWS = 32
 
 
 def standard_normal(key: PRNGKeyArray, shape: Shape, dtype: np.dtype) -> Float[Array, "..."]:
@@ -26,15 +31,34 @@ def standard_normal(key: PRNGKeyArray, shape: Shape, dtype: np.dtype) -> Float[A
     seed, size = jax.random.key_data(key), math.prod(shape)
     if dtype != np.float32 or seed.shape != (2,) or size >= 2**32:
         return jax.random.normal(key, shape, dtype)
-    bits = _threefry(seed, jnp.arange(size, dtype=jnp.uint32))
-    fraction = lax.bitcast_convert_type(bits >> 9 | np.uint32(0x3F800000), dtype) - 1
-    # Two passes beat one, whose chain of dependent steps is too long for the processor to overlap.
-    uniform = computed_once(2 * fraction + np.nextafter(np.float32(-1), np.float32(0)))
-    return computed_once(math.sqrt(2) * lax.erf_inv(uniform)).reshape(shape)
+    return _noise(seed[None], size=size)[0].reshape(shape) if size else jnp.zeros(shape, dtype)
 
 
-def _threefry(seed: UInt32[Array, "2"], counters: UInt32[Array, " n"]) -> UInt32[Array, " n"]:
-    keys = seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY
+def _draw(target: Target, seed: UInt32[Array, "... 1 2"], size: int) -> list[Array]:
+    def at(counters: Words) -> Array:
+        bits = _threefry(seed[..., :1], seed[..., 1:], counters)
+        fraction = lax.bitcast_convert_type(bits >> 9 | np.uint32(0x3F800000), np.float32) - 1
+        # Two passes beat one, whose chain of dependent steps is too long to overlap.
+        uniform = materialize(target, 2 * fraction + np.nextafter(np.float32(-1), np.float32(0)))
+        return materialize(target, math.sqrt(2) * lax.erf_inv(uniform))
+
+    counters = jnp.arange(size, dtype=jnp.uint32)
+    if target.cpu and seed.size == 2 and size <= _FEW_DRAWS:
+        return [lax.map(at, counters).reshape(*seed.shape[:-1], size)]
+    return [at(counters)]
+
+
+_noise = Kernel(
+    "noise",
+    _draw,
+    lambda seed, size: [
+        jnp.broadcast_to(seed[..., :1], (*seed.shape[:-1], size)).astype(np.float32)
+    ],
+)
+
+
+def _threefry(high: Words, low: Words, counters: Words) -> Words:
+    keys = high, low, high ^ low ^ _PARITY
     x, y = keys[0], counters + keys[1]
     for stage in range(1, 6):
         for rotation in _ROTATIONS[(stage - 1) % 2]:

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Self, final
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -27,7 +28,7 @@ from gaussjax.structures.structure import Defects, Structure
 
 class _DiagonalFactor(Factor):
     def __init__(self, diag: Vector):
-        self._diag = nan_unless(diag >= 0, diag)
+        self._given, self._diag = diag, nan_unless(diag >= 0, diag)
 
     def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
         return safe_sqrt(self._diag)[..., None] * columns
@@ -47,8 +48,25 @@ class _DiagonalFactor(Factor):
     def inverse_quadratic(self, x: Vector) -> Scalar:
         return total(quotient(x, self._diag) * x)
 
+    def misfit(self, x: Vector) -> Scalar:
+        return _misfit(self._given, x)
+
     def inverse_expansion(self) -> Expansion:
         return Expansion.of(self.inverse_diagonal())
+
+
+@jax.custom_jvp
+def _misfit(diag: Vector, x: Vector) -> Scalar:
+    # The logarithm is NaN for a negative variance, which saves the pass that would test for one.
+    return total(x / diag * x) + total(jnp.log(diag))
+
+
+@_misfit.defjvp
+def _misfit_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    (diag, x), (ddiag, dx) = primals, tangents
+    weights = quotient(nan_unless(diag >= 0, jnp.ones((), diag.dtype)), diag)
+    solved = x * weights
+    return _misfit(diag, x), total(2 * solved * dx + (weights - solved * solved) * ddiag)
 
 
 @final

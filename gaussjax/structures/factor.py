@@ -68,6 +68,10 @@ class Factor(abc.ABC):
         """x^T A^-1 x."""
         return squared_norm(self.solve(x[..., None])[..., 0])
 
+    def misfit(self, x: Vector) -> Scalar:
+        """x^T A^-1 x + log det A."""
+        return self.inverse_quadratic(x) + self.logdet()
+
     def inverse_expansion(self) -> Expansion | None:
         """A^-1 as a diagonal and low-rank terms, if it is of that kind."""
         return None
