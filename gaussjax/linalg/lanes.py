@@ -69,12 +69,15 @@ def solve(lower: Lanes, columns: Lanes, transpose: bool, keep: Callable[[Array],
     return jnp.stack(rows)
 
 
+def power_of_two(size: Array) -> Array:
+    """A power of two near `size`: dividing by it is exact, and leaves squares that fit."""
+    info = jnp.finfo(size.dtype)
+    bits = lax.bitcast_convert_type(jnp.maximum(size, info.tiny), jnp.dtype(f"uint{info.bits}"))
+    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
+
+
 def _row_scales(rows: Lanes) -> Array:
-    """A power of two near each row's largest entry: dividing by it is exact, and squares fit."""
-    info = jnp.finfo(rows.dtype)
-    largest = jnp.maximum(_fold(jnp.maximum, jnp.max, jnp.abs(rows)), info.tiny)[:, None]
-    bits = lax.bitcast_convert_type(largest, jnp.dtype(f"uint{info.bits}"))
-    return lax.bitcast_convert_type(bits >> info.nmant << info.nmant, rows.dtype)
+    return power_of_two(_fold(jnp.maximum, jnp.max, jnp.abs(rows)))[:, None]
 
 
 def _project_out(rows: Lanes, row: Array, products: Array, square: Array) -> tuple[Lanes, Array]:

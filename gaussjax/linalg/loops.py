@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from gaussjax.linalg import lanes
 from gaussjax.linalg.arrays import Matrix, Square, broadcast_matrices
 from gaussjax.linalg.primitive import Target
 from gaussjax.linalg.schedule import batch_size
@@ -101,3 +102,31 @@ def solve(target: Target, lower: Square, columns: Matrix, transpose: bool) -> Ma
         return _loop(d, row, solved)
 
     return _by_groups(target, max(_INTERLEAVED // width, 1), fill, lower, columns)
+
+
+def gram_schmidt(root: Matrix) -> tuple[Square, Matrix]:
+    """`lanes.gram_schmidt` for one matrix, touching only the rows that are not finished."""
+    d, group = root.shape[-2], _Group(None, 1)
+    scales = lanes.power_of_two(jnp.abs(root).max(-1, keepdims=True))
+
+    def column(j: Array, state: tuple[Square, Matrix]) -> tuple[Square, Matrix]:
+        row = group.get(state[1], j)
+        square = (row * row).sum(-1, keepdims=True)
+        square = jnp.where(square == 0, jnp.inf, square)
+
+        def project(i: Array, state: tuple[Square, Matrix]) -> tuple[Square, Matrix]:
+            other = group.get(state[1], i)
+            product = (row * other).sum(-1, keepdims=True)
+            return group.put(state[0], product, i, j), group.put(
+                state[1], other - product / square * row, i
+            )
+
+        return lax.fori_loop(j + 1, jnp.uint32(d), project, state)
+
+    empty = jnp.zeros_like(root, shape=(*root.shape[:-1], d))
+    products, rows = _loop(d - 1, column, (empty, root / scales))
+    norms = jnp.sqrt((rows * rows).sum(-1, keepdims=True))
+    divisors = jnp.where(norms == 0, 1, norms)
+    return jnp.where(
+        jnp.eye(d, dtype=bool), norms, products / divisors.mT
+    ) * scales, rows / divisors

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from gaussjax.inputs import Values, check_matrix, compiled
-from gaussjax.linalg import lanes
+from gaussjax.linalg import lanes, loops
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -145,6 +145,8 @@ def orthogonalize(target: Target, root: Matrix, regular: int = 0) -> list[Array]
     unrolled = functools.partial(
         lanes.gram_schmidt_unrolled, keep=functools.partial(materialize, target)
     )
+    if target.cpu and batch_size(root) == 1 and 4 < d <= 12 and root.shape[-1] <= 24:
+        return list(loops.gram_schmidt(root))
     small = unrolled if unrolls else lanes.gram_schmidt
     if avoids_library(target, root, 16, 16) and (target.partitioned or root.shape[-1] <= 256):
         return list(in_lanes(target, small, root))

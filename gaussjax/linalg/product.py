@@ -22,6 +22,8 @@ _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _FEW_TERMS = 8
 # In a batch on a CPU that holds for longer, as the library has a cost for each matrix.
 _BATCH_TERMS = 15
+# A library call takes as long to start as this many products take in a plain loop.
+_FEW_PRODUCTS = 2048
 # A CPU adds the terms of a thin product one by one, and loses 1% over a million. From this many
 # on, they are added as a tree. The oldest jaxlib does that more slowly.
 _MANY_TERMS = 2**14 if OLD_JAXLIB else 2**11
@@ -34,10 +36,14 @@ def matmul(a: Matrix, b: Matrix) -> Matrix:
     return _product(with_type_of(a, b), with_type_of(b, a))[0]
 
 
+def _products(a: Matrix, b: Matrix) -> int:
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return math.prod((*batch, *a.shape[-2:], b.shape[-1]))
+
+
 def _is_thin(a: Matrix, b: Matrix) -> bool:
     """Whether one factor is a vector, or both nearly so, counting batch axes that it alone has."""
-    products = math.prod(jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
-    products *= a.shape[-2] * a.shape[-1] * b.shape[-1]
+    products = _products(a, b)
     is_narrow = products <= 3 * min(a.size, b.size) and not OLD_JAXLIB
     return is_narrow or products == max(a.size, b.size)
 
@@ -56,6 +62,8 @@ def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
             return [_einsum("...j,...ij->...i", b[..., 0], a)[..., None]]
         products = (a[..., j] * b[..., j, :] for j in range(terms))
         return [functools.reduce(operator.add, products)[..., None]]
+    if target.cpu and rows * columns > 16 and _products(a, b) <= _FEW_PRODUCTS:
+        return [(a[..., None] * b[..., None, :, :]).sum(-2)]
     if (is_batch and terms <= (_BATCH_TERMS if target.cpu else _FEW_TERMS)) or (
         terms <= _FEW_TERMS and rows * columns <= 16
     ):

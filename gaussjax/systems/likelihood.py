@@ -28,7 +28,7 @@ def _evaluate(chain: Chain, gains: Gains, diffuse: bool, parallel: bool) -> tupl
     means = filter_means(chain, gains, parallel)
     logdet = gains.logdet.sum((TIME, -2, -1))
     if not diffuse:
-        return -(logdet + (means.whitened**2).sum((TIME, -2, -1))) / 2, means
+        return -(logdet + inner(means.whitened, means.whitened).sum(-1)) / 2, means
     # The score is quadratic in the unknown start, so its mean and the columns of its root suffice.
     unit = responses(chain, gains, parallel)
     start = fit_start(means, unit)
