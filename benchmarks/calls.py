@@ -35,6 +35,11 @@ LIBRARIES = {
     ),
 }
 
+
+def _unit(z):
+    return z / jnp.linalg.norm(z, axis=-1, keepdims=True)
+
+
 # Each takes a Gaussian, and an object that builds whatever else the call needs.
 IN_ANY_FORM = {
     "logdet": lambda p, o: p.covariance.logdet(),
@@ -54,7 +59,7 @@ IN_ANY_FORM = {
     "sample": lambda p, o: p.sample(o.key),
     # Roots are not unique, so only the length and the round trip can be compared.
     "whiten": lambda p, o: (p.whiten(o.x) ** 2).sum(-1),
-    "unwhiten, after whiten": lambda p, o: p.unwhiten(2 * p.whiten(o.x)),
+    "unwhiten, after whiten": lambda p, o: p.unwhiten(_unit(p.whiten(o.x))),
     "entropy": lambda p, o: p.entropy(),
     "mahalanobis": lambda p, o: p.mahalanobis(o.x),
     "log_mgf": lambda p, o: p.log_mgf(o.x),
@@ -214,5 +219,5 @@ def cell(name, structure, form, count, d, gradient):
         tuple(inputs[name] for name in names),
         {who: contestant(library) for who, library in LIBRARIES.items()},
         summary=_parts,
-        tolerance=Cell.tolerance if is_checked else np.inf,
+        tolerance=Cell.tolerance if is_checked else None,
     )

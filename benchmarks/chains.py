@@ -182,5 +182,5 @@ def other_call(name, count, length, d):
         f"chain {name} n={count} T={length} d={d}",
         inputs if count > 1 else tuple(x[0] for x in inputs),
         contestants,
-        tolerance=np.inf if "sample" in name else Cell.tolerance,
+        tolerance=None if "sample" in name else Cell.tolerance,
     )

@@ -42,7 +42,8 @@ class Cell:
     """One computation at one size.
 
     `compared` lists the inputs whose gradients must agree; by default, all. `summary` maps a result
-    to what must agree, for results that are random or differ in form.
+    to what must agree, for results that are random or differ in form. With no `tolerance`,
+    nothing is compared.
     """
 
     label: str
@@ -51,7 +52,7 @@ class Cell:
     gradients: tuple = (False, True)
     compared: tuple | None = None
     summary: Callable = lambda result: result
-    tolerance: float = 0.02
+    tolerance: float | None = 0.02
 
 
 def _loss(result):
@@ -124,7 +125,7 @@ def _comparable(cell, result, gradient):
 
 
 def _agree(ours, theirs, tolerance):
-    return all(
+    return tolerance is None or all(
         np.linalg.norm(a.ravel() - b.ravel()) <= tolerance * np.linalg.norm(a.ravel())
         for a, b in zip(ours, theirs, strict=True)
     )

@@ -350,3 +350,42 @@ def test_conditionals_of_singular_covariances_stay_valid(rng):
     roots = rng.normal(size=(5000, 8, 4)).astype(np.float32)
     conditional = gj.MomentGaussian(0, roots @ roots.mT).condition(slice(0, 3), 0)
     assert np.asarray(conditional.is_valid()).all()
+
+
+@pytest.mark.parametrize(
+    ("diag", "factor", "added"),
+    [
+        ([0, 1e-8, 1], [[1, 0], [1, 1], [0, 2]], [1, 0, 3]),
+        # A product of these columns rounds the identity away, and the last row then needs it.
+        ([1, 1, 1], [[1e4, 1e4], [1e4, 1e4], [1, -1]], [1, 1, 0]),
+        ([1e31, 1e-9, 1], [[0], [1e-5], [1]], [1e9, 1e9, -0.1]),
+    ],
+)
+def test_adding_a_diagonal_to_an_inverse_of_low_rank(diag, factor, added):
+    diag, factor, added = map(rounded, (diag, factor, added))
+    mpmath = pytest.importorskip("mpmath")
+    with mpmath.workdps(80):
+        columns = mpmath.matrix(factor.tolist())
+        covariance = (mpmath.diag(diag) + columns * columns.T) ** -1 + mpmath.diag(added)
+        right = np.array((covariance**-1).tolist(), float)
+    result = gj.LowRank(diag, factor).inverse().add_diagonal(added).inverse().to_dense()
+    scales = np.sqrt(np.outer(*[np.diag(right)] * 2))
+    assert_allclose(result / scales, right / scales, atol=1e-5)
+
+
+def test_imputing_from_coordinates_that_nearly_determine_each_other():
+    def mean(lower):
+        joint = gj.MomentGaussian(0.0, gj.Cholesky(lower))
+        return joint.impute([1, 1 + 2**-20, 0], [True, True, False]).mean[2]
+
+    # The mean is L20 z0 + L21 z1, where z0 = 1 / L00 and z1 = (x1 - L10 z0) / L11 are both 1.
+    gradient = jax.grad(mean)(np.float32([[1, 0, 0], [1, 2**-20, 0], [2, 3, 1]]))
+    big = 3 * 2**20
+    assert_allclose(gradient, [[big - 2, 0, 0], [-big, -big, 0], [1, 1, 0]], 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("kind", oracles.KINDS)
+def test_a_singular_gaussian_is_infinitely_far_from_any_other(rng, kind):
+    other = centred(oracles.random_structure(rng, kind, 2)[0])
+    for singular in (gj.Diagonal([0, 1]), gj.Cholesky([[[0, 0], [1, 1]], [[1, 0], [1, 0]]])):
+        assert (centred(singular).kl_divergence(other) == np.inf).all()

@@ -50,9 +50,10 @@ def test_no_call_makes_a_square_array(kind, form):
         results += [g.whiten(x), g.unwhiten(x), g.mahalanobis(x), g.log_mgf(x), g.to_natural()]
         results += [g.affine(2, x), g.affine(vectors.T), g.expand(2), g.precision.diagonal()]
         results += [g.is_valid() * x, g.marginal(slice(1, None, 2)), g.condition([5, 1], x[:2])]
+        results += [matrix.add_diagonal(x), g.add_independent(gj.MomentGaussian(x, 2.0))]
         # These are the changes that each kind can hold.
         if kind != "LowRank.inverse":
-            results += [matrix.add_diagonal(x), matrix.rank_update(vectors), g.add_independent(g)]
+            results += [matrix.rank_update(vectors), g.add_independent(g)]
         if kind != "LowRank":
             results += [matrix.rank_update(vectors, downdate=True)]
         if "Diagonal" in kind:

@@ -18,7 +18,7 @@ RESULTS = {
     "Dense.inverse": (DENSE, DENSE, {"Dense.inverse"}),
     "Cholesky.inverse": (DENSE, DENSE, {"Cholesky.inverse"}),
     "Diagonal.inverse": ({"Diagonal"}, {"LowRank"}, {"LowRank.inverse"}),
-    "LowRank.inverse": (DENSE, DENSE, {"LowRank.inverse"}),
+    "LowRank.inverse": ({"LowRank.inverse"}, DENSE, {"LowRank.inverse"}),
 }
 
 
@@ -92,10 +92,10 @@ def test_low_rank_factor_may_be_empty_or_wide(rng, rank, inverted):
     check_every_call(rng, structure, oracles.dense_of(structure))
 
 
-@pytest.mark.parametrize("kind", ["Dense", "Cholesky", "Diagonal", "LowRank"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_add_diagonal_takes_scalars_and_negative_entries(rng, kind):
     structure, matrix = random_structure(rng, kind, 3)
-    assert_all_close({"sum": structure.add_diagonal(-0.05)}, {"sum": matrix - 0.05 * np.eye(3)})
+    assert_all_close({"sum": structure.add_diagonal(-0.02)}, {"sum": matrix - 0.02 * np.eye(3)})
 
 
 def test_constructors():

@@ -178,12 +178,15 @@ class Natural(Gaussian):
     def log_potential(self, x):
         return self.log_scale + (x * (self.shift - self.precision.matvec(x) / 2)).sum(-1)
 
-    def log_integral(self):
+    def _log_volume(self):
         volume = self.precision.quadratic(self.shift) - self.precision.logdet()
-        return self.log_scale + (volume + self.dim * LOG_TWO_PI) / 2
+        return (volume + self.dim * LOG_TWO_PI) / 2
+
+    def log_integral(self):
+        return self.log_scale + self._log_volume()
 
     def normalize(self):
-        return Natural(self.shift, self.precision, self.log_scale - self.log_integral())
+        return Natural(self.shift, self.precision, -self._log_volume())
 
     def marginal(self, kept):
         gone = _others(kept, self.dim)
@@ -278,8 +281,8 @@ class Linear:
         if isinstance(prior, Natural):
             new = self.likelihood(y)
             precision = prior.precision.rank_update(new.precision.factor)
-            product = Natural(prior.shift + new.shift, precision, prior.log_scale + new.log_scale)
-            return product.normalize(), product.log_integral() - prior.log_integral()
+            product = Natural(prior.shift + new.shift, precision, new.log_scale)
+            return product.normalize(), product.log_integral() - prior._log_volume()
         cross, innovation = self._innovation(prior)
         residual = y - self(prior.mean).mean
         shift, covariance, log_evidence = regress(

@@ -19,6 +19,7 @@ from gaussjax.linalg.arrays import (
     diagonal,
     eye_like,
     inner,
+    least,
     matmul,
     nan_unless,
     padded,
@@ -31,6 +32,7 @@ from gaussjax.linalg.orthogonal import lower_root
 from gaussjax.linalg.triangular import inverse_of_gram, solve_lower
 from gaussjax.structures.conversion import as_diagonal
 from gaussjax.structures.dense import DenseFactor
+from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.factor import Expansion, Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.structure import Structure
@@ -43,8 +45,11 @@ def kl_divergence(offset: Vector, p: Structure, q: Structure) -> Scalar:
     if (p_diagonal := as_diagonal(p)) and (q_diagonal := as_diagonal(q)):
         return total(_by_coordinate(offset, p_diagonal.diag, q_diagonal.diag)) / 2
     factor = q.factor_out()
-    if isinstance(p, Inverse) and isinstance(q, Inverse):
-        mismatch = _mismatch(q.inner, p.inner, p.inner.factor_out())
+    if all(isinstance(each, Inverse | Diagonal) for each in (p, q)):
+        # The mismatch of P to Q is that of Q^-1 to P^-1.
+        precision = p.explicit_inverse()
+        mismatch = _mismatch(q.explicit_inverse(), precision, precision.factor_out())
+        mismatch = _infinite_at_zero(p.diag, mismatch) if isinstance(p, Diagonal) else mismatch
     else:
         mismatch = _mismatch(p, q, factor)
     return (mismatch + factor.inverse_quadratic(offset)) / 2
@@ -82,7 +87,13 @@ def _mismatch(p: Structure, q: Structure, q_factor: Factor) -> Scalar:
     if isinstance(p_factor, TriangularFactor) and isinstance(q_factor, TriangularFactor):
         return _triangular_mismatch(p_factor.lower, q_factor.lower)
     relative = lower_root(q_factor.solve(p_factor.apply(jnp.eye(p.dim, dtype=p.dtype))))
-    return _sum_of_squares(relative - eye_like(relative), diagonal(relative), jnp.ones((), p.dtype))
+    error, one = relative - eye_like(relative), jnp.ones((), p.dtype)
+    # Triangularising turns a zero pivot into rounding, whose logarithm would look plausible.
+    return _infinite_at_zero(p_factor.pivots(), _sum_of_squares(error, diagonal(relative), one))
+
+
+def _infinite_at_zero(pivots: Vector, mismatch: Scalar) -> Scalar:
+    return jnp.where(least(pivots) == 0, jnp.inf, mismatch)
 
 
 @jax.custom_jvp

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -13,17 +14,14 @@ from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
     Square,
-    Vector,
     beside,
     diagonal,
-    diagonal_matrix,
     eps,
     eye_like,
     gram,
     lower_blocks,
     matmul,
     padded,
-    safe_sqrt,
     squared_norm,
     symmetric_part,
 )
@@ -48,14 +46,14 @@ def lower_root(root: Matrix) -> Square:
     return decompose(root)[0]
 
 
-def decompose(root: Matrix, regular: int = 0) -> tuple[Square, Matrix]:
+def decompose(root: Matrix, regular: int | Array = 0) -> tuple[Square, Matrix]:
     """L, and Q with orthonormal rows, for which R = L Q.
 
     The first `regular` rows are known to be independent.
     """
     if root.size == 0:
         return matmul(root, root.mT), root
-    lower, basis = _decompose(root, regular=regular)
+    lower, basis = _decompose(jnp.asarray(regular, root.dtype)[..., None, None], root)
     return lower, basis
 
 
@@ -81,13 +79,6 @@ def conditional_root(given: Matrix, other: Matrix) -> Conditional:
     return Conditional.split(decompose(lower_blocks([[given], [other]]), regular=k)[0], k)
 
 
-def root_of_sum(diag: Vector, root: Matrix) -> Square:
-    """The triangular root of a definite diag(d) + R R^T, differentiable where d is zero."""
-    if diag.size == 0 or root.size == 0:
-        return diagonal_matrix(safe_sqrt(diag)) + gram(root)
-    return _root_of_sum(diag[..., None], root)[0]
-
-
 def capacitance_root(rows: Matrix) -> Square:
     """The triangular root of I + R R^T, for a very wide R."""
     return _capacitance_root(rows)[0] if rows.size else eye_like(rows) + gram(rows)
@@ -98,15 +89,18 @@ def rotation(root: Matrix) -> Square:
     return _rotation(root)[0]
 
 
-def live_rows(lower: Square, regular: int = 0) -> Mask:
+def live_rows(lower: Square, regular: int | Array = 0) -> Mask:
     """Rows whose pivot is more than rounding, each judged against its own row.
 
     Keeping a tangent triangular divides by the pivots, so the other rows are left as they come.
     """
     pivots = jnp.abs(diagonal(lower))
-    ratios = lower[..., regular:] / jnp.where(pivots == 0, 1, pivots)[..., None]
+    is_regular = np.arange(lower.shape[-1]) < regular
+    ratios = (
+        jnp.where(is_regular[..., None, :], 0, lower) / jnp.where(pivots == 0, 1, pivots)[..., None]
+    )
     is_live = (pivots > 0) & (computed_once(squared_norm(ratios)) < eps(lower) ** (-4 / 3))
-    return is_live | (jnp.arange(lower.shape[-1]) < regular)
+    return is_live | is_regular
 
 
 def _regularized(lower: Square, live: Mask) -> Square:
@@ -127,7 +121,7 @@ def straightened(lower: Square, change: Square) -> Square:
     return change - matmul(lower, _spin(lower, change, live_rows(lower)))
 
 
-def orthogonalize(target: Target, root: Matrix, regular: int = 0) -> list[Array]:
+def orthogonalize(target: Target, root: Matrix) -> list[Array]:
     """The implementation of `decompose`."""
     d = root.shape[-2]
 
@@ -163,10 +157,6 @@ def _rotate(target: Target, root: Matrix) -> list[Array]:
     return [jnp.where(padded(pivots, after=width - d) < 0, -transform, transform)]
 
 
-def _find_root_of_sum(target: Target, diag: Matrix, root: Matrix) -> list[Array]:
-    return orthogonalize(target, beside(root, diagonal_matrix(jnp.sqrt(diag[..., 0]))))[:1]
-
-
 def _find_capacitance_root(target: Target, rows: Matrix) -> list[Array]:
     matrix = eye_like(rows) + gram(rows)
     lower = factorize(target, matrix)
@@ -186,12 +176,11 @@ def _square_like(root: Matrix, size: int) -> Square:
 
 
 _decompose = Kernel(
-    "decompose", orthogonalize, lambda root, regular: [_square_like(root, root.shape[-2]), root]
+    "decompose",
+    lambda target, regular, root: orthogonalize(target, root),
+    lambda regular, root: [_square_like(root, root.shape[-2]), root],
 )
 _rotation = Kernel("rotation", _rotate, lambda root: [_square_like(root, root.shape[-1])])
-_root_of_sum = Kernel(
-    "root_of_sum", _find_root_of_sum, lambda diag, root: [_square_like(root, root.shape[-2])]
-)
 _capacitance_root = Kernel(
     "capacitance_root", _find_capacitance_root, lambda rows: [_square_like(rows, rows.shape[-2])]
 )
@@ -203,21 +192,10 @@ def _capacitance_root_jvp(rows: Matrix, tangent: Matrix) -> tuple[list[Array], l
     return [lower], [cholesky_tangent(lower, 2 * symmetric_part(matmul(tangent, rows.mT)))]
 
 
-@_root_of_sum.defjvp
-def _root_of_sum_jvp(
-    diag: Matrix, root: Matrix, ddiag: Matrix | None, droot: Matrix | None
-) -> tuple:
-    (lower,) = _root_of_sum(diag, root)
-    change = jnp.zeros_like(lower) if ddiag is None else diagonal_matrix(ddiag[..., 0])
-    if droot is not None:
-        change = change + 2 * symmetric_part(matmul(droot, root.mT))
-    return [lower], [cholesky_tangent(lower, change)]
-
-
 @_decompose.defjvp
-def _decompose_jvp(root: Matrix, tangent: Matrix, regular: int) -> tuple[list[Array], list[Array]]:
-    lower, basis = decompose(root, regular)
-    live = live_rows(lower, regular)
+def _decompose_jvp(regular: Array, root: Matrix, _: None, tangent: Matrix) -> tuple:
+    lower, basis = _decompose(regular, root)
+    live = live_rows(lower, regular[..., 0])
     # The basis is orthonormal only to eps * cond, so project out one row after another.
     overlaps = jnp.tril(gram(basis), -1) + eye_like(lower)
     change = solve_lower(overlaps, matmul(basis, tangent.mT)).mT

@@ -10,6 +10,19 @@ from gaussjax.linalg.arrays import Mask, Matrix, Vector, broadcast_matrices
 from gaussjax.linalg.primitive import Kernel, Target
 
 
+def take_rows(x: Matrix, indices: Int[Array, "... count"]) -> Float[Array, "... count columns"]:
+    """The rows `indices` of each matrix, with batch axes that broadcast."""
+    ndim = max(x.ndim, indices.ndim + 1)
+    x, indices = (lax.broadcast_to_rank(each, ndim) for each in (x, indices[..., None]))
+    return jnp.take_along_axis(x, indices, -2, mode="promise_in_bounds")
+
+
+def inverse_permutation(places: Int[Array, "... d"]) -> Int[Array, "... d"]:
+    """`argsort`, whose result JAX 0.10 takes for the same on every shard. O(d^2)."""
+    positions = jnp.arange(places.shape[-1])
+    return jnp.where(places[..., None] == positions, positions[:, None], 0).sum(-2)
+
+
 class Rows:
     """The `count` rows with the largest scores, chosen anew in each batch element."""
 
@@ -25,9 +38,7 @@ class Rows:
 
     def take(self, x: Matrix) -> Float[Array, "... count columns"]:
         """The chosen rows of `x`."""
-        ndim = max(x.ndim, self._indices.ndim)
-        x, indices = (lax.broadcast_to_rank(each, ndim) for each in (x, self._indices))
-        return jnp.take_along_axis(x, indices, -2, mode="promise_in_bounds")
+        return take_rows(x, self._indices[..., 0])
 
     def put(self, rows: Float[Array, "... count columns"], x: Matrix) -> Matrix:
         """`x` with its chosen rows replaced."""

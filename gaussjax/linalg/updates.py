@@ -8,6 +8,7 @@ from gaussjax.inputs import Values, broadcast_batches, check_matrix, check_squar
 from gaussjax.linalg.arrays import (
     Matrix,
     Square,
+    Vector,
     beside,
     diagonal,
     diagonal_matrix,
@@ -17,10 +18,13 @@ from gaussjax.linalg.arrays import (
     matmul,
     nan_unless,
     padded,
+    safe_sqrt,
+    symmetric_part,
 )
 from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root, rotation
 from gaussjax.linalg.panels import is_direct, sweep
-from gaussjax.linalg.triangular import cholesky, solve_lower
+from gaussjax.linalg.primitive import Kernel
+from gaussjax.linalg.triangular import cholesky, cholesky_tangent, solve_lower
 
 
 @compiled("downdate", "lower")
@@ -56,6 +60,31 @@ def _absorb(
 ) -> tuple[list[Matrix], Square]:
     """Moves the vectors' rows into the block beside them."""
     return state, rotation(beside(block, vectors))
+
+
+def root_of_sum(diag: Vector, root: Matrix) -> Square:
+    """The triangular root of a definite diag(d) + R R^T, differentiable where d is zero."""
+    if diag.size == 0 or root.size == 0:
+        return diagonal_matrix(safe_sqrt(diag)) + gram(root)
+    return _root_of_sum(diag[..., None], root)[0]
+
+
+_root_of_sum = Kernel(
+    "root_of_sum",
+    lambda target, diag, root: [add_gram(diagonal_matrix(jnp.sqrt(diag[..., 0])), root)],
+    lambda diag, root: [gram(root)],
+)
+
+
+@_root_of_sum.defjvp
+def _root_of_sum_jvp(
+    diag: Matrix, root: Matrix, ddiag: Matrix | None, droot: Matrix | None
+) -> tuple:
+    (lower,) = _root_of_sum(diag, root)
+    change = jnp.zeros_like(lower) if ddiag is None else diagonal_matrix(ddiag[..., 0])
+    if droot is not None:
+        change = change + 2 * symmetric_part(matmul(droot, root.mT))
+    return [lower], [cholesky_tangent(lower, change)]
 
 
 def subtract_gram(lower: Square, vectors: Matrix) -> Square:

@@ -14,9 +14,11 @@ from gaussjax.linalg.arrays import (
     Vector,
     beside,
     diagonal_matrix,
+    eye_like,
     gram,
     matmul,
     matvec,
+    outer,
     safe_sqrt,
     squared_norm,
     symmetric_part,
@@ -24,13 +26,14 @@ from gaussjax.linalg.arrays import (
 from gaussjax.linalg.orthogonal import (
     Conditional,
     conditional_root,
+    decompose,
     live_rows,
     lower_root,
-    root_of_sum,
 )
-from gaussjax.linalg.primitive import with_tangent
-from gaussjax.linalg.triangular import solve_lower
-from gaussjax.linalg.updates import add_gram, subtract_gram
+from gaussjax.linalg.primitive import shortcut, with_tangent
+from gaussjax.linalg.selection import inverse_permutation, take_rows
+from gaussjax.linalg.triangular import invert_lower, solve_lower
+from gaussjax.linalg.updates import add_gram, root_of_sum, subtract_gram
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.partition import Index
@@ -55,6 +58,11 @@ class Cholesky(Structure):
     def from_root(cls, root: Matrix) -> "Cholesky":
         """R R^T, for a d x m array R."""
         return cls.unchecked(lower_root(root))
+
+    @classmethod
+    def of_inverse(cls, reversed_lower: Square) -> "Cholesky":
+        """A^-1, from the factor of A with its coordinates in reverse order."""
+        return cls.unchecked(invert_lower(reversed_lower).mT[..., ::-1, ::-1])
 
     @property
     def dim(self) -> int:
@@ -98,24 +106,32 @@ class Cholesky(Structure):
             return _regress(Conditional.split(lower, given.size), x)
         return _regress(conditional_root(given.take(lower, -2), rest.take(lower, -2)), x)
 
-    def _restricted_root(self, mask: Mask) -> Matrix:
-        continuation = diagonal_matrix((~mask).astype(self.dtype))
-        return beside(jnp.where(mask[..., None], self.root(), 0), continuation)
-
     def restrict(self, mask: Mask) -> Structure:
-        return Cholesky.from_root(self._restricted_root(mask))
+        continuation = diagonal_matrix((~mask).astype(self.dtype))
+        return Cholesky.from_root(beside(jnp.where(mask[..., None], self.root(), 0), continuation))
 
     def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
-        hidden = jnp.where(mask[..., None], 0, self.root())
-        return _regress(conditional_root(self._restricted_root(mask), hidden), x)
+        # Triangularise with the given rows first. Each group keeps its order, so that its block
+        # is still triangular when rows and columns go back to their places.
+        count = mask.sum(-1, keepdims=True)
+        places = jnp.where(mask, mask.cumsum(-1), count + (~mask).cumsum(-1)) - 1
+        order = inverse_permutation(places)
+        lower = decompose(take_rows(self.root(), order), regular=count[..., 0])[0]
+        lower = take_rows(take_rows(lower, places).mT, places).mT
+        given = jnp.where(outer(mask, mask), lower, eye_like(lower))
+        cross, rest = (jnp.where(outer(~mask, columns), lower, 0) for columns in (mask, ~mask))
+        return _regress(Conditional(given, cross, rest), x)
 
     def scaled(self, factor: Scalar) -> Self:
         return self.unchecked(self.root() * factor[..., None, None])
 
     def plus_diagonal(self, diag: Vector) -> Structure:
         raised = root_of_sum(jnp.where(diag < 0, 0, diag), self.root())
-        lowering = diagonal_matrix(safe_sqrt(jnp.where(diag < 0, -diag, 0)))
-        return self.unchecked(subtract_gram(raised, lowering))
+
+        def lowered() -> Square:
+            return subtract_gram(raised, diagonal_matrix(safe_sqrt(jnp.where(diag < 0, -diag, 0))))
+
+        return self.unchecked(shortcut(diag >= 0, lambda: raised, lowered))
 
     def plus_gram(self, vectors: Matrix) -> Structure:
         return self.unchecked(add_gram(self.root(), vectors))

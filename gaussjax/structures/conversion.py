@@ -7,6 +7,7 @@ from gaussjax.inputs import check_square, keeping_known
 from gaussjax.linalg.arrays import Square, beside
 from gaussjax.linalg.orthogonal import lower_root
 from gaussjax.linalg.semidefinite import semidefinite_cholesky
+from gaussjax.linalg.updates import add_gram
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
@@ -51,6 +52,10 @@ def as_cholesky(matrix: Structure) -> Cholesky:
         return Cholesky.unchecked(semidefinite_cholesky(matrix.matrix))
     if (diagonal := as_diagonal(matrix)) is not None:
         return Cholesky.unchecked(diagonal.root())
+    if isinstance(matrix, LowRank):
+        return Cholesky.unchecked(add_gram(Diagonal.unchecked(matrix.diag).root(), matrix.factor))
+    if isinstance(matrix, Inverse):
+        return as_cholesky(matrix.inner.explicit_inverse())
     return Cholesky.from_root(matrix.root())
 
 
@@ -67,7 +72,7 @@ def add_semidefinite(first: Structure, second: Structure) -> Structure:
     for one, other in ((first, second), (second, first)):
         if isinstance(one, Dense):
             return Dense.unchecked(one.matrix + other.to_dense())
-        if isinstance(one, Diagonal | LowRank) and isinstance(other, Diagonal):
+        if one.expansion() is not None and isinstance(other, Diagonal):
             return one.plus_diagonal(other.diag)
     if isinstance(first, LowRank) and isinstance(second, LowRank):
         return first.plus_diagonal(second.diag).plus_gram(second.factor)

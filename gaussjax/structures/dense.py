@@ -27,7 +27,12 @@ from gaussjax.linalg.arrays import (
     total,
 )
 from gaussjax.linalg.semidefinite import clear_rounding, semidefinite_root
-from gaussjax.linalg.triangular import cholesky, inverse_of_gram, solve_lower, symmetrized
+from gaussjax.linalg.triangular import (
+    cholesky,
+    inverse_of_gram,
+    solve_lower,
+    symmetrized,
+)
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
@@ -62,7 +67,7 @@ class Dense(Structure):
         return Inverse(self)
 
     def explicit_inverse(self) -> Structure:
-        return Cholesky.from_root(self.inverse().root())
+        return Cholesky.of_inverse(cholesky(self.matrix[..., ::-1, ::-1]))
 
     def multiply(self, columns: Matrix) -> Matrix:
         return matmul(symmetric_part(self.matrix), columns)

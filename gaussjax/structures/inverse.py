@@ -97,15 +97,16 @@ class Inverse(Structure):
     def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
         block = self.inner.restrict(~mask)
         shift = -block.solve(jnp.where(mask, 0, self.inner.matvec(x)))
-        unused = jnp.zeros(self.dim, self.dtype)
-        # The block is independent of its continuation, so eliminating that only zeroes it.
-        return shift, block.explicit_inverse().eliminate_masked(mask, unused)[1]
+        # The block is independent of its continuation, so eliminating that only zeroes its rows.
+        return shift, block.explicit_inverse().map_leaves(
+            lambda leaf, ndim: jnp.where(mask[..., None] if ndim == 2 else mask, 0, leaf)
+        )
 
     def scaled(self, factor: Scalar) -> Self:
         return self.unchecked(self.inner.scaled(1 / factor))
 
     def plus_diagonal(self, diag: Vector) -> Structure:
-        return self.inner.explicit_inverse().plus_diagonal(diag)
+        return self.inner.inverse_plus_diagonal(diag)
 
     def plus_gram(self, vectors: Matrix) -> Structure:
         # Inside the inverse this would be a downdate, which cancels when the vectors are large.

@@ -3,6 +3,7 @@
 from typing import ClassVar, Self, final
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from gaussjax.inputs import (
@@ -24,10 +25,16 @@ from gaussjax.linalg.arrays import (
     gram,
     matmul,
     matvec,
+    nan_unless,
+    quotient,
     safe_sqrt,
     squared_norm,
     stacked,
 )
+from gaussjax.linalg.orthogonal import capacitance_root
+from gaussjax.linalg.scatter_matrix import scatter_matrix
+from gaussjax.linalg.triangular import cholesky, invert_lower
+from gaussjax.linalg.updates import root_of_sum
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.factor import Expansion
@@ -72,7 +79,7 @@ class LowRank(Structure):
         return Inverse(self)
 
     def explicit_inverse(self) -> Structure:
-        return Cholesky.from_root(self.inverse().root())
+        return Cholesky.of_inverse(root_of_sum(self.diag[..., ::-1], self.factor[..., ::-1, :]))
 
     def multiply(self, columns: Matrix) -> Matrix:
         return self.diag[..., None] * columns + matmul(self.factor, matmul(self.factor.mT, columns))
@@ -129,6 +136,21 @@ class LowRank(Structure):
 
     def plus_diagonal(self, diag: Vector) -> Structure:
         return self.unchecked(self.diag + diag, self.factor)
+
+    def inverse_plus_diagonal(self, diag: Vector) -> Structure:
+        """With F = (I + E D)^-1, it is the inverse of F D + F U (I + U^T E F U)^-1 U^T F."""
+        # Scaling the fraction keeps E D in range.
+        scale = 1 / jnp.maximum(lax.stop_gradient(self.diag), 1)
+        divisor = scale + diag * (scale * self.diag)
+        divisor = nan_unless(divisor > 0, divisor)
+        weights = quotient(scale * diag, divisor)
+        # Whitening by a first, careful root leaves a product that rounds nothing away.
+        rows = lax.stop_gradient(safe_sqrt(jnp.maximum(weights, 0))[..., None] * self.factor).mT
+        whitener = invert_lower(capacitance_root(rows))
+        factor = matmul(self.factor, whitener.mT)
+        lower = cholesky(gram(whitener) + scatter_matrix(factor, weights), symmetric=True)
+        factor = quotient(scale, divisor)[..., None] * matmul(factor, invert_lower(lower).mT)
+        return self.unchecked(quotient(scale * self.diag, divisor), factor).inverse()
 
     def plus_gram(self, vectors: Matrix) -> Structure:
         return self.unchecked(self.diag, beside(self.factor, vectors))

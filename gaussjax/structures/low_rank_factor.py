@@ -28,9 +28,10 @@ from gaussjax.linalg.arrays import (
     total,
     transposed,
 )
-from gaussjax.linalg.orthogonal import capacitance_root, conditional_root, root_of_sum
+from gaussjax.linalg.orthogonal import capacitance_root, conditional_root
 from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import invert_lower, solve_lower
+from gaussjax.linalg.updates import root_of_sum
 from gaussjax.structures.factor import Expansion, Factor
 
 

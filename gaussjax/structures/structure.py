@@ -135,6 +135,10 @@ class Structure(Batched):
         """The root in `root_multiply`, as an array."""
         return self.root_multiply(jnp.eye(self.root_width, dtype=self.dtype))
 
+    def inverse_plus_diagonal(self, diag: Vector) -> "Structure":
+        """A^-1 + diag(d)."""
+        return self.explicit_inverse().plus_diagonal(diag)
+
     def expansion(self) -> Expansion | None:
         """A as a diagonal and low-rank terms, if it is of that kind."""
         return None

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from gaussjax.gaussians.bayes import observe
 from gaussjax.gaussians.density import count, log_density
-from gaussjax.gaussians.evidence import Evidence, condition_root, nan_if_redundant
+from gaussjax.gaussians.evidence import Evidence, nan_if_redundant
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian, Update, check_gaussian
 from gaussjax.inputs import (
@@ -36,8 +36,10 @@ from gaussjax.linalg.arrays import (
 )
 from gaussjax.linalg.least_squares import has_full_rank
 from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.primitive import shortcut
 from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import cholesky, solve_lower
+from gaussjax.linalg.updates import observe_root
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_cholesky, as_diagonal, as_structure, square_root
 from gaussjax.structures.dense import Dense
@@ -150,7 +152,8 @@ class LinearGaussian(Validated):
     def reverse(self, prior: Gaussian) -> "LinearGaussian":
         """p(x | y) as a map from y: the gain K = S A^T (A S A^T + noise)^-1 and the posterior."""
         prior = self._moments(prior)
-        parts = condition_root(prior.covariance.root(), self.matrix, self.noise.root())
+        lower = as_cholesky(prior.covariance).root()
+        parts = observe_root(lower, matmul(self.matrix, lower), self.noise.root())
         parts = nan_if_redundant(parts, self.noise)
         gain = solve_lower(parts.given, parts.cross.mT, transpose=True).mT
         offset = prior.mean - matvec(gain, self(prior.mean).mean)
@@ -267,12 +270,17 @@ def _is_definite(precision: Structure) -> Array:
         return has_full_rank(cholesky(precision.matrix), precision.dim, squared=True)
     if isinstance(precision, Cholesky):
         return has_full_rank(precision.lower, precision.dim)
-    is_definite = jnp.isfinite(precision.logdet())
-    if isinstance(precision, LowRank):
+    if not isinstance(precision, LowRank):
+        return jnp.isfinite(precision.logdet())
+    is_finite = jnp.isfinite(precision.diagonal()).all(-1)
+
+    def with_zeros() -> Array:
         # Rows with nothing on the diagonal must be independent in the factor.
         is_bare = (precision.diag == 0).astype(precision.dtype)
         rows = Rows(is_bare, min(precision.factor.shape[-2:]))
-        is_bare = rows.take(is_bare[..., None])
-        root = beside(is_bare * rows.take(precision.factor), (1 - is_bare) * eye_like(is_bare))
-        is_definite &= has_full_rank(lower_root(root), root.shape[-1])
-    return is_definite
+        flags = rows.take(is_bare[..., None])
+        root = beside(flags * rows.take(precision.factor), (1 - flags) * eye_like(flags))
+        are_few = (precision.diag <= 0).sum(-1) == flags.sum((-2, -1))
+        return are_few & is_finite & has_full_rank(lower_root(root), root.shape[-1])
+
+    return shortcut(precision.diag > 0, lambda: is_finite, with_zeros)
