@@ -1,4 +1,4 @@
-"""Cholesky and substitution as loops over entries, for batches of small matrices on a CPU.
+"""Factorisations and substitution as loops over entries, for a CPU.
 
 XLA compiles a nest of loops whose bodies touch few bytes into one native function, which runs with
 no dispatch, no transposes and a compile time that does not depend on the size. A few matrices are
@@ -22,72 +22,76 @@ State = TypeVar("State")
 _INTERLEAVED = 8
 
 
-def _loop(count: Array | int, step: Callable[[Array, State], State], state: State) -> State:
-    # Unsigned counters spare each access a test for negative indices.
-    return lax.fori_loop(jnp.uint32(0), jnp.uint32(count), step, state)
+def loop(
+    stop: Array | int, step: Callable[[Array, State], State], state: State, start: Array | int = 0
+) -> State:
+    """`fori_loop` with unsigned counters, which spare each access a test for negative indices."""
+    return lax.fori_loop(jnp.uint32(start), jnp.uint32(stop), step, state)
 
 
-class _Group:
+class Group:
     """Reads and writes the same entries of `size` neighbouring matrices; or of all, if None."""
 
     def __init__(self, start: Array | None, size: int):
         self._start, self._size = start, size
 
-    def _corner(self, x: Matrix, row: Array, column: Array | int) -> list[Array]:
+    def _corner(self, x: Matrix, row: Array | int, column: Array | int) -> list[Array]:
         batch = [0] * (x.ndim - 2) if self._start is None else [self._start]
         return [jnp.uint32(each) for each in (*batch, row, column)]
 
-    def get(self, x: Matrix, row: Array, column: Array | None = None) -> Array:
+    def get(
+        self, x: Matrix, row: Array | int, column: Array | int | None = None, height: int = 1
+    ) -> Array:
         batch = x.shape[:-2] if self._start is None else (self._size,)
         width, column = (x.shape[-1], 0) if column is None else (1, column)  # pyright: ignore
-        return lax.dynamic_slice(x, self._corner(x, row, column), (*batch, 1, width))  # pyright: ignore
+        return lax.dynamic_slice(x, self._corner(x, row, column), (*batch, height, width))  # pyright: ignore
 
-    def put(self, x: Matrix, value: Array, row: Array, column: Array | int = 0) -> Matrix:
+    def put(self, x: Matrix, value: Array, row: Array | int, column: Array | int = 0) -> Matrix:
         return lax.dynamic_update_slice(x, value, self._corner(x, row, column))
 
 
-def _by_groups(target: Target, size: int, fill: Callable[..., Matrix], *matrices: Matrix) -> Matrix:
+def by_groups(target: Target, size: int, fill: Callable[..., Matrix], *matrices: Matrix) -> Matrix:
     """Calls `fill(group, result, *matrices)` on each group. The result is like the last matrix."""
     matrices = tuple(broadcast_matrices(*matrices))
     shape, count = matrices[-1].shape, batch_size(matrices[-1])
     if target.partitioned or count <= size:
-        return fill(_Group(None, count), jnp.zeros_like(matrices[-1]), *matrices)
+        return fill(Group(None, count), jnp.zeros_like(matrices[-1]), *matrices)
     flat = [matrix.reshape(count, *matrix.shape[-2:]) for matrix in matrices]
 
     def step(index: Array, result: Matrix) -> Matrix:
         # Slices are clamped, so the last group overlaps the one before it.
-        return fill(_Group(index * size, size), result, *flat)
+        return fill(Group(index * size, size), result, *flat)
 
-    return _loop(-(-count // size), step, jnp.zeros_like(flat[-1])).reshape(shape)
+    return loop(-(-count // size), step, jnp.zeros_like(flat[-1])).reshape(shape)
 
 
 def cholesky(target: Target, matrix: Square) -> Square:
     """The lower factor, from the lower triangle, with NaN from the first bad pivot on."""
 
-    def fill(group: _Group, lower: Square, matrix: Square) -> Square:
+    def fill(group: Group, lower: Square, matrix: Square) -> Square:
         def row(i: Array, lower: Square) -> Square:
             def entry(j: Array, lower: Square) -> Square:
                 def subtract(k: Array, rest: Array) -> Array:
                     return rest - group.get(lower, i, k) * group.get(lower, j, k)
 
-                rest = _loop(j, subtract, group.get(matrix, i, j))
+                rest = loop(j, subtract, group.get(matrix, i, j))
                 root = jnp.sqrt(jnp.where(rest > 0, rest, jnp.nan))
                 return group.put(
                     lower, jnp.where(i == j, root, rest / group.get(lower, j, j)), i, j
                 )
 
-            return _loop(i + 1, entry, lower)
+            return loop(i + 1, entry, lower)
 
-        return _loop(matrix.shape[-1], row, lower)
+        return loop(matrix.shape[-1], row, lower)
 
-    return _by_groups(target, _INTERLEAVED // 2, fill, matrix)
+    return by_groups(target, _INTERLEAVED // 2, fill, matrix)
 
 
 def solve(target: Target, lower: Square, columns: Matrix, transpose: bool) -> Matrix:
     """L^-1 B, or L^-T B."""
     d, width = columns.shape[-2:]
 
-    def fill(group: _Group, solved: Matrix, lower: Square, columns: Matrix) -> Matrix:
+    def fill(group: Group, solved: Matrix, lower: Square, columns: Matrix) -> Matrix:
         def row(i: Array, solved: Matrix) -> Matrix:
             count, i = i, d - 1 - i if transpose else i
 
@@ -96,17 +100,17 @@ def solve(target: Target, lower: Square, columns: Matrix, transpose: bool) -> Ma
                 weight = group.get(lower, k, i) if transpose else group.get(lower, i, k)
                 return entries - weight * group.get(solved, k)
 
-            entries = _loop(count, subtract, group.get(columns, i))
+            entries = loop(count, subtract, group.get(columns, i))
             return group.put(solved, entries / group.get(lower, i, i), i)
 
-        return _loop(d, row, solved)
+        return loop(d, row, solved)
 
-    return _by_groups(target, max(_INTERLEAVED // width, 1), fill, lower, columns)
+    return by_groups(target, max(_INTERLEAVED // width, 1), fill, lower, columns)
 
 
 def gram_schmidt(root: Matrix) -> tuple[Square, Matrix]:
     """`lanes.gram_schmidt` for one matrix, touching only the rows that are not finished."""
-    d, group = root.shape[-2], _Group(None, 1)
+    d, group = root.shape[-2], Group(None, 1)
     scales = lanes.power_of_two(jnp.abs(root).max(-1, keepdims=True))
 
     def column(j: Array, state: tuple[Square, Matrix]) -> tuple[Square, Matrix]:
@@ -121,10 +125,10 @@ def gram_schmidt(root: Matrix) -> tuple[Square, Matrix]:
                 state[1], other - product / square * row, i
             )
 
-        return lax.fori_loop(j + 1, jnp.uint32(d), project, state)
+        return loop(d, project, state, j + 1)
 
     empty = jnp.zeros_like(root, shape=(*root.shape[:-1], d))
-    products, rows = _loop(d - 1, column, (empty, root / scales))
+    products, rows = loop(d - 1, column, (empty, root / scales))
     norms = jnp.sqrt((rows * rows).sum(-1, keepdims=True))
     divisors = jnp.where(norms == 0, 1, norms)
     return jnp.where(

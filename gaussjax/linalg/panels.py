@@ -4,7 +4,6 @@ A `Plan` works out a small orthogonal T from each panel's diagonal block. The ro
 become [panel, others] T, which is a matrix product.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -129,13 +128,4 @@ _sweep = Kernel(
     _in_place,
     lambda *matrices, **options: [with_batch_of(each, matrices[-1]) for each in matrices],
 )
-
-
-@_sweep.defjvp
-def _sweep_jvp(*arguments: Array | None, plan: Plan, reverse: bool) -> tuple:
-    matrices, tangents = arguments[: len(arguments) // 2], arguments[len(arguments) // 2 :]
-    tangents = tuple(
-        jnp.zeros_like(matrix) if tangent is None else tangent  # pyright: ignore
-        for matrix, tangent in zip(matrices, tangents, strict=True)
-    )
-    return jax.jvp(functools.partial(_by_scan, plan=plan, reverse=reverse), matrices, tangents)
+_sweep.differentiate_as(_by_scan)

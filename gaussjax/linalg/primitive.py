@@ -104,6 +104,18 @@ class Kernel:
         ad.primitive_jvps[self.primitive] = jvp
         return rule
 
+    def differentiate_as(self, function: Callable[..., Sequence[Array]]) -> None:
+        """Takes derivatives from `function`, which gives the same results in another way."""
+
+        @self.defjvp
+        def rule(*arguments: Any, **options: Any) -> Any:
+            matrices, tangents = arguments[: len(arguments) // 2], arguments[len(arguments) // 2 :]
+            tangents = tuple(
+                jnp.zeros_like(matrix) if tangent is None else tangent
+                for matrix, tangent in zip(matrices, tangents, strict=True)
+            )
+            return jax.jvp(functools.partial(function, **options), matrices, tangents)
+
     def deflinear(self, transpose: Callable[[Array, tuple[int, ...]], Array]) -> None:
         """Declares one operand, in which it is linear, with `transpose(cotangent, its shape)`."""
         self.defjvp(lambda x, tangent: (self(x), self(tangent)))

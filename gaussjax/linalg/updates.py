@@ -1,10 +1,12 @@
 """Low-rank changes to a triangular factor, by orthogonal transformations in O(d^2 k)."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from gaussjax.inputs import Values, broadcast_batches, check_matrix, check_square, compiled
+from gaussjax.linalg import givens
 from gaussjax.linalg.arrays import (
     Matrix,
     Square,
@@ -21,9 +23,10 @@ from gaussjax.linalg.arrays import (
     safe_sqrt,
     symmetric_part,
 )
+from gaussjax.linalg.loops import loop
 from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root, rotation
 from gaussjax.linalg.panels import is_direct, sweep
-from gaussjax.linalg.primitive import Kernel
+from gaussjax.linalg.primitive import Kernel, Target, with_batch_of, with_tangent
 from gaussjax.linalg.triangular import cholesky, cholesky_tangent, solve_lower
 
 
@@ -43,16 +46,51 @@ def cholesky_update(
     check_square("factor", factor)
     check_matrix("vectors", vectors, rows=factor.shape[-1])
     broadcast_batches(factor=factor.shape[:-2], vectors=vectors.shape[:-2])
-    change = subtract_gram if downdate else add_gram
-    result = change(jnp.tril(factor if lower else factor.mT), vectors)
+    factor = factor if lower else factor.mT
+    result = (
+        subtract_gram(jnp.tril(factor), vectors)
+        if downdate
+        else add_gram(_lower_part(factor), vectors)
+    )
     return result if lower else result.mT
 
 
 def add_gram(lower: Square, vectors: Matrix) -> Square:
-    """The triangular root of L L^T + V V^T."""
+    """The triangular root of L L^T + V V^T. Values above the diagonal of L are not read."""
+    if lower.size == 0 or vectors.size == 0:
+        return _by_reflections(lower, vectors)
+    return _add_gram(vectors, lower)[0]
+
+
+def _by_reflections(lower: Square, vectors: Matrix) -> Square:
+    lower = _without_upper_values(lower)
     if is_direct(*vectors.shape[-2:]):
         return lower_root(beside(lower, vectors))
     return sweep(_absorb, lower, vectors)[0]
+
+
+@jax.custom_jvp
+def _without_upper_values(lower: Square) -> Square:
+    return jnp.tril(lower)
+
+
+# A singular factor's tangent is not triangular.
+_without_upper_values.defjvps(lambda tangent, result, lower: tangent)
+
+
+def _add_by_shape(target: Target, vectors: Matrix, lower: Square) -> list[Array]:
+    if not givens.are_faster(target, lower, k := vectors.shape[-1]):
+        return [_by_reflections(lower, vectors)]
+
+    def add(j: Array | int, lower: Square) -> Square:
+        return givens.add_outer(target, lower, lax.dynamic_slice_in_dim(vectors, j, 1, -1))
+
+    return [lax.fori_loop(0, k, add, lower) if k > 1 else add(0, lower)]
+
+
+_add_gram = Kernel("add_gram", _add_by_shape, lambda vectors, lower: [lower])
+_add_gram.differentiate_as(lambda vectors, lower: [_by_reflections(lower, vectors)])
+_lower_part = with_tangent("lower_part", lambda matrix, tangent: jnp.tril(tangent))
 
 
 def _absorb(
@@ -106,12 +144,39 @@ def observe_root(
     lower: Square, loadings: Float[Array, "... k d"], noise_root: Float[Array, "... k m"]
 ) -> Conditional:
     """The conditional of x = L z given y = F z + N e, for standard normal z and e."""
+    if loadings.size == 0 or noise_root.size == 0:
+        return _observe_by_reflections(loadings, noise_root, lower)
+    return Conditional(*_observe(loadings, noise_root, lower))
+
+
+def _observe_by_reflections(loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
     if is_direct(*loadings.mT.shape[-2:]):
         return conditional_root(beside(loadings, noise_root), lower)
     cross, given = jnp.zeros_like(loadings.mT), lower_root(noise_root)
     # From the last panel to the first, so that no column gains entries above its diagonal.
     rest, cross, _, given = sweep(_explain, lower, cross, loadings, given, reverse=True)
     return Conditional(given, cross, rest)
+
+
+def _observe_by_shape(
+    target: Target, loadings: Matrix, noise_root: Matrix, lower: Square
+) -> Conditional:
+    k, d = loadings.shape[-2:]
+    if not givens.are_faster(target, lower, k):
+        return _observe_by_reflections(loadings, noise_root, lower)
+    joint = lower_blocks([[loadings, lower_root(noise_root)], [lower]])
+    joint = loop(k, lambda row, joint: givens.clear_row(target, row, k, joint), joint)
+    signs = jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.dtype)[..., None, :]
+    return Conditional(jnp.tril(joint[..., :k, d:]), joint[..., k:, d:], joint[..., k:, :d] * signs)
+
+
+def _observed_like(loadings: Matrix, noise_root: Matrix, lower: Square) -> list[Array]:
+    cross = with_batch_of(loadings.mT, lower)
+    return [matmul(loadings, cross), cross, lower]
+
+
+_observe = Kernel("observe", _observe_by_shape, _observed_like)
+_observe.differentiate_as(lambda *matrices: list(_observe_by_reflections(*matrices)))
 
 
 def _explain(
