@@ -69,7 +69,7 @@ def to_array(name: str, value: Values) -> Array | np.ndarray:
 
 
 def _numbers(name: str, value: Values) -> Any:
-    if value is None or isinstance(value, eqx.Module):
+    if value is None or isinstance(value, eqx.Module) or _is_clean(value, np.float32):
         return value
     if type(value) in (int, float):
         return float(value)
@@ -187,7 +187,7 @@ def _mask(name: str, value: Values) -> Any:
 def as_shape(name: str, value: int | Sequence[int]) -> Shape:
     """An integer or a sequence of them, as a tuple of sizes."""
     try:
-        sizes: Any = value if isinstance(value, Sequence) or np.ndim(value) else (value,)
+        sizes: Any = value if isinstance(value, (tuple, Sequence)) or np.ndim(value) else (value,)
         shape = tuple(map(operator.index, sizes))
         if min(shape, default=0) >= 0:
             return shape

@@ -142,7 +142,7 @@ def orthogonalize(target: Target, root: Matrix) -> list[Array]:
     if target.cpu and batch_size(root) == 1 and 4 < d <= 12 and root.shape[-1] <= 24:
         return list(loops.gram_schmidt(root))
     small = unrolled if unrolls else lanes.gram_schmidt
-    if avoids_library(target, root, 16, 16) and (target.partitioned or root.shape[-1] <= 256):
+    if avoids_library(target, root, 16, 12) and (target.partitioned or root.shape[-1] <= 256):
         return list(in_lanes(target, small, root))
     return list(in_library(target, large, root))
 

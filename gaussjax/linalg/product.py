@@ -27,6 +27,8 @@ _FEW_PRODUCTS = 2048
 # A CPU adds the terms of a thin product one by one, and loses 1% over a million. From this many
 # on, they are added as a tree. The oldest jaxlib does that more slowly.
 _MANY_TERMS = 2**14 if OLD_JAXLIB else 2**11
+# For a batch of matrices times vectors, the tree is the faster way from much shorter rows on.
+_BATCH_MANY_TERMS = _MANY_TERMS if OLD_JAXLIB else 64
 
 
 def matmul(a: Matrix, b: Matrix) -> Matrix:
@@ -51,7 +53,8 @@ def _is_thin(a: Matrix, b: Matrix) -> bool:
 def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
     (rows, terms), columns = a.shape[-2:], b.shape[-1]
     is_batch = min(math.prod(a.shape[:-2]), math.prod(b.shape[:-2])) > 1
-    if target.cpu and terms >= _MANY_TERMS and _is_thin(a, b):
+    is_long = terms >= (_BATCH_MANY_TERMS if is_batch and columns == 1 else _MANY_TERMS)
+    if target.cpu and is_long and _is_thin(a, b):
         if columns == 1:
             return [(a * b.mT).sum(-1, keepdims=True)]
         if rows == 1:
