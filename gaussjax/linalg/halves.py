@@ -1,4 +1,4 @@
-"""Triangular solves and inverses by halving L into [[A, 0], [B, C]].
+"""Triangular solves, inverses and products by halving L into [[A, 0], [B, C]].
 
 That moves most of the arithmetic into matrix products, which run faster than substitution, and
 skips the blocks that are zero.
@@ -23,6 +23,20 @@ def invert(base: Callable[[Square], Square], levels: int, lower: Square) -> Squa
     return lower_blocks([[a], [-matmul(c, matmul(lower[..., half:, :half], a)), c]])
 
 
+def column_products(levels: int, lower: Square) -> Square:
+    """L^T L = [[A^T A + B^T B, B^T C], [C^T B, C^T C]]."""
+    if levels == 0:
+        return matmul(lower.mT, lower)
+    a, b, c = _blocks(lower)
+    first, cross = column_products(levels - 1, a) + matmul(b.mT, b), matmul(c.mT, b)
+    return lower_blocks([[first, cross.mT], [cross, column_products(levels - 1, c)]])
+
+
+def _blocks(lower: Square) -> tuple[Square, Matrix, Square]:
+    half = lower.shape[-1] // 2
+    return lower[..., :half, :half], lower[..., half:, :half], lower[..., half:, half:]
+
+
 def solve(
     base: Callable[[Square, Matrix], Matrix],
     levels: int,
@@ -34,8 +48,7 @@ def solve(
     """L^-1 X, or L^-T X. X is `triangular` if it is lower triangular and L is not transposed."""
     if levels == 0:
         return base(lower, columns)
-    half = lower.shape[-1] // 2
-    a, b, c = lower[..., :half, :half], lower[..., half:, :half], lower[..., half:, half:]
+    (a, b, c), half = _blocks(lower), lower.shape[-1] // 2
     top, bottom = columns[..., :half, :], columns[..., half:, :]
 
     def part(lower: Square, columns: Matrix, triangular: bool = False) -> Matrix:

@@ -67,7 +67,7 @@ def invert_lower(lower: Square) -> Square:
 
 def inverse_of_gram(lower: Square) -> Square:
     """(L L^T)^-1."""
-    return gram(invert_lower(lower).mT)
+    return _column_products(invert_lower(lower))[0] if lower.size else lower
 
 
 def symmetrized(matrix: Square) -> Square:
@@ -205,6 +205,12 @@ _cholesky = Kernel(
 )
 _invert = Kernel("invert_lower", lambda target, a: [invert(target, a)], lambda a: [a])
 _solve = Kernel("solve_lower", _solve_by_shape, lambda lower, columns, **options: [columns])
+_column_products = Kernel(
+    "column_products",
+    lambda target, a: [halves.column_products(_halvings(target, a), a)],
+    lambda a: [a],
+)
+_column_products.differentiate_as(lambda a: [gram(a.mT)])
 _symmetrized = Kernel("symmetrized", _find_symmetrized, lambda a: [a])
 _symmetrized.defjvp(lambda matrix, tangent: ([symmetrized(matrix)], [symmetric_part(tangent)]))
 

@@ -16,7 +16,7 @@ from gaussjax.linalg.arrays import (
     squared_norm,
     total,
 )
-from gaussjax.linalg.triangular import invert_lower, solve_lower
+from gaussjax.linalg.triangular import inverse_of_gram, invert_lower, solve_lower
 
 
 class Expansion(NamedTuple):
@@ -60,6 +60,11 @@ class Factor(abc.ABC):
         """A^-1 X."""
         return self.solve(self.solve(columns), transpose=True)
 
+    def inverse_matrix(self) -> Square:
+        """A^-1."""
+        pivots = self.pivots()
+        return self.inverse_multiply(jnp.eye(pivots.shape[-1], dtype=pivots.dtype))
+
     def trace_of_difference(self, a: Matrix, b: Matrix) -> Scalar:
         """tr(A^-1 (X X^T - Y Y^T)), which keeps its relative accuracy when X is near Y."""
         return inner(self.inverse_multiply(a - b), a + b)
@@ -99,3 +104,6 @@ class TriangularFactor(Factor):
 
     def inverse_diagonal(self) -> Vector:
         return squared_norm(invert_lower(self.lower).mT)
+
+    def inverse_matrix(self) -> Square:
+        return inverse_of_gram(self.lower)

@@ -61,8 +61,7 @@ class Inverse(Structure):
 
     @compiled()
     def to_dense(self) -> Float[Array, "... d d"]:
-        identity = jnp.eye(self.dim, dtype=self.dtype)
-        return symmetric_part(self.inner.factor_out().inverse_multiply(identity))
+        return symmetric_part(self.inner.factor_out().inverse_matrix())
 
     @compiled()
     def diagonal(self) -> Float[Array, "... d"]:
