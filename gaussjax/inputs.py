@@ -36,9 +36,17 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def are_known(tree: Any) -> bool:
+    """Whether these values can be computed with at once.
+
+    Inside `shard_map` none can: a result would lie on the outer mesh, which JAX refuses there.
+    """
+    return not (is_traced(tree) or jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def keeping_known(*values: Any) -> contextlib.AbstractContextManager:
     """Computes at once if `values` are known, even inside `jit`, so that they can be checked."""
-    return contextlib.nullcontext() if is_traced(values) else _outside_transformations()
+    return _outside_transformations() if are_known(values) else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

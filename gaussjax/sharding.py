@@ -14,7 +14,10 @@ def with_automatic_axes(function: Callable[..., Any], arguments: dict[str, Any])
     of a result that is as long as the input axis it split. Only layout depends on that choice.
     """
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(arguments)]
-    meshes = [each.sharding.mesh for each in types if each.sharding.mesh.explicit_axes]
+    # Inside `shard_map`, a value from outside still names the axes as they were out there.
+    current = jax.sharding.get_abstract_mesh()
+    meshes = [current] if current.manual_axes else [each.sharding.mesh for each in types]
+    meshes = [mesh for mesh in meshes if mesh.explicit_axes]
     if not meshes:
         return function(**arguments)
     sizes = {

@@ -81,7 +81,7 @@ def test_every_product_keeps_full_precision(group):
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 def test_sharded_equals_unsharded(group, mode):
-    mesh = mesh_of(AxisType.Explicit if mode == "explicit" else AxisType.Auto)
+    mesh = mesh_of(AxisType.Auto if mode == "automatic" else AxisType.Explicit)
     losses = functools.partial(public_calls.losses, GROUPS[group])
     expected_gradients, expected = unsharded(group)
     if mode == "shard_map":
@@ -97,6 +97,32 @@ def test_sharded_equals_unsharded(group, mode):
     for name in expected:
         assert_close(values[name], expected[name])
     jax.tree.map(assert_close, gradients, expected_gradients)
+
+
+@pytest.mark.parametrize("other_axis", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("manual", [{"rows"}, {"rows", "other"}])
+def test_shard_map_takes_constants(rng, manual, other_axis):
+    types = AxisType.Explicit, other_axis
+    mesh = jax.make_mesh((2, 2), ("rows", "other"), types, devices=jax.devices("cpu"))
+    x, (_, mean, covariance) = rng.normal(size=(6, 3)), oracles.random_gaussian(rng, "Dense", 3)
+
+    @jax.jit
+    def densities(x):
+        def shard(x):
+            return gj.MomentGaussian(mean, covariance).marginal([2, 0, 1]).log_prob(x)
+
+        return jax.shard_map(shard, in_specs=P("rows"), out_specs=P("rows"), axis_names=manual)(x)
+
+    with jax.set_mesh(mesh):
+        result = densities(jax.device_put(x, P("rows")))
+    assert_close(result, oracles.log_prob(x[:, [1, 2, 0]], mean, covariance))
+
+
+def test_indices_first_used_under_a_mesh_do_not_remember_it():
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        gj.MomentGaussian(np.zeros(11), 1).marginal([7, 2, 9])
+    mean = jax.device_put(np.arange(11.0), jax.devices("cpu")[1])
+    assert_close(gj.MomentGaussian(mean, 1).marginal([7, 2, 9]).mean, [7, 2, 9])
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

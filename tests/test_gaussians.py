@@ -221,6 +221,20 @@ def test_mass_and_radius(dim):
     np.testing.assert_allclose(gaussian.mass_within(chi.ppf(masses)), masses, rtol=1e-9)
 
 
+@pytest.mark.usefixtures("as_users_run")
+@pytest.mark.parametrize("dim", [1, 3, 400])
+def test_radius_far_into_either_tail(dim):
+    chi = pytest.importorskip("scipy.stats").chi(dim)
+    masses = np.float32([1e-30, 1e-8, 0.499, 0.5, 1 - 2**-24, -1, 2]).astype(float)
+    radii = gj.MomentGaussian(np.zeros(dim), 1.0).radius_of(masses)
+    np.testing.assert_allclose(radii, chi.ppf(masses), rtol=1e-5)
+
+
+def test_with_no_coordinates_all_mass_is_at_the_centre():
+    point = gj.MomentGaussian(np.zeros(0), 1.0)
+    assert (point.radius_of(0.9), point.mass_within(0)) == (0, 1)
+
+
 def test_mass_and_radius_have_the_batch_shape():
     gaussian = gj.MomentGaussian(np.zeros((3, 2)), 1.0)
     assert_close(gaussian.mass_within(1.0), np.full(3, 1 - np.exp(-0.5)))

@@ -1,4 +1,4 @@
-"""Kernels that only large inputs reach: panels and tiles of a factor, and chunks of tall data."""
+"""Kernels that only large inputs reach: strips and panels of a factor, and chunks of tall data."""
 
 import jax
 import numpy as np
@@ -27,14 +27,51 @@ def updated(lower, matrix, y):
 
 
 # Whole panels, a last panel of one column, overlapping tiles, and panels wider than usual.
-@pytest.mark.parametrize(("d", "k"), [(96, 8), (94, 1), (530, 17), (150, 70)])
-def test_panels(rng, d, k):
-    lower, matrix, y = problem(rng, d, k)
+PANELS = [(92, 9, ()), (89, 10, ()), (530, 17, ()), (150, 70, ())]
+# Whole strips, overlapping ones, more rows of y than a strip has, and a batch.
+STRIPS = [(16, 1, ()), (13, 3, ()), (37, 8, ()), (50, 2, (3,))]
+
+
+@pytest.mark.parametrize(("d", "k", "batch"), PANELS + STRIPS)
+def test_panels_and_strips(rng, d, k, batch):
+    lower, matrix, y = problem(rng, d, k, batch)
     mean, posterior, raised = jax.jit(updated)(lower, matrix, y)
-    covariance = np.linalg.inv(np.linalg.inv(lower @ lower.T) + matrix.T @ matrix)
-    assert_close(mean, covariance @ matrix.T @ y)
+    covariance = np.linalg.inv(np.linalg.inv(lower @ lower.mT) + matrix.mT @ matrix)
+    assert_close(mean, covariance @ matrix.mT @ y)
     assert_close(posterior, np.linalg.cholesky(covariance))
-    assert_close(raised, np.linalg.cholesky(lower @ lower.T + matrix.T @ matrix))
+    assert_close(raised, np.linalg.cholesky(lower @ lower.mT + matrix.mT @ matrix))
+
+
+@pytest.mark.usefixtures("as_users_run")
+@pytest.mark.parametrize(
+    ("corner", "vector", "right"),
+    [
+        ([[0, 0], [0, 1]], [1, 1], [[1, 0], [1, 1]]),
+        ([[0, 0], [3, 0]], [0, 4], [[0, 0], [3, 4]]),
+        ([[1e-4, 0], [1, 1]], [1e4, 1], [[1e4, 0], [1, 2**0.5]]),
+        (1e-20 * np.eye(2), [1e-20, 1e-20], np.sqrt([[2, 0], [0.5, 1.5]]) * 1e-20),
+    ],
+)
+def test_hard_updates_across_two_strips(corner, vector, right):
+    lower, column = np.eye(20), np.zeros((20, 1))
+    lower[7:9, 7:9], column[7:9, 0] = corner, vector
+    np.testing.assert_allclose(gj.linalg.cholesky_update(lower, column)[7:9, 7:9], right, 1e-5)
+
+
+@pytest.mark.usefixtures("as_users_run")
+@pytest.mark.parametrize(("noise", "variance"), [(1, 1), (0, 0)])
+def test_vague_prior_and_sharp_sensor_in_strips(noise, variance):
+    prior = gj.MomentGaussian(0, gj.Cholesky(1e6 * np.eye(20)))
+    posterior, _ = gj.LinearGaussian(np.eye(20)[[9, 2]], noise).update(prior, [3, 4])
+    np.testing.assert_allclose(posterior.mean[np.array([9, 2])], [3, 4], 1e-5)
+    np.testing.assert_allclose(posterior.variance[8:10], [1e12, variance], 1e-5)
+
+
+def test_large_inverse_and_its_derivatives(rng):
+    matrix = oracles.random_structure(rng, "Dense", 201)[1]
+    inverse, change = jax.jvp(lambda a: gj.Dense(a).inverse().to_dense(), [matrix], [matrix])
+    assert_close(gj.Dense(matrix).inverse().to_dense(), np.linalg.inv(matrix))
+    assert_close(change, -inverse)
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])

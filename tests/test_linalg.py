@@ -5,6 +5,8 @@ import numpy as np
 import oracles
 import pytest
 from derivatives import assert_derivatives
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 from oracles import assert_all_close, assert_close, random_lower
 
 import gaussjax as gj
@@ -214,11 +216,29 @@ def test_kernels_lower_for_accelerators_at_full_precision(platform, dim):
     assert "callback" not in text
 
 
-def test_float32_noise_is_jax_random_normal(as_users_run):
-    key, standard = jax.random.key(5), gj.MomentGaussian(np.zeros(3), 1)
-    np.testing.assert_allclose(
-        standard.sample(key, 500), jax.random.normal(key, (500, 3)), rtol=1e-6
-    )
+@pytest.mark.parametrize("count", [0, 2, 500])
+def test_float32_noise_is_jax_random_normal(as_users_run, count):
+    keys, standard = jax.random.split(jax.random.key(5)), gj.MomentGaussian(np.zeros(3), 1)
+    right = jax.vmap(lambda key: jax.random.normal(key, (count, 3)))(keys)
+    np.testing.assert_allclose(standard.sample(keys[0], count), right[0], rtol=1e-6)
+    np.testing.assert_allclose(jax.vmap(lambda key: standard.sample(key, count))(keys), right, 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
+def test_float32_noise_is_the_same_when_sharded(as_users_run, mode):
+    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    keys, means = jax.random.split(jax.random.key(5), 8), np.zeros((8, 3), np.float32)
+    each = jax.vmap(lambda key, mean: gj.MomentGaussian(mean, 1).sample(key))
+    right = each(keys, means), jax.random.normal(keys[0], (8, 3))
+    if mode == "shard_map":
+        each = jax.shard_map(each, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    with jax.set_mesh(mesh):
+        split = jax.device_put((keys, means), P("rows"))
+        whole = jax.jit(lambda mean: gj.MomentGaussian(mean, 1).sample(keys[0])).lower(split[1])
+        program = whole.compile()
+        assert_close(jax.jit(each)(*split), right[0], 1e-6)
+        assert_close(program(split[1]), right[1], 1e-6)
+    assert "all-gather" not in program.as_text()
 
 
 @pytest.mark.parametrize("d", [7, 8, 11])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from gaussjax.inputs import is_traced, keeping_known, to_array
+from gaussjax.inputs import is_traced, to_array
 from gaussjax.linalg.arrays import Vector, nan_unless
 
 # An int, a slice, a sequence of ints, or an integer array, which may be traced.
@@ -20,7 +20,7 @@ Tree = TypeVar("Tree")
 class Index(eqx.Module):
     """Distinct coordinates. A run of neighbours is a constant, so that taking it is a slice."""
 
-    array: Int[Array, " k"] | None
+    array: Int[Array | np.ndarray, " k"] | None
     run: range | None = eqx.field(static=True, default=None)
 
     @classmethod
@@ -29,8 +29,8 @@ class Index(eqx.Module):
         start = int(positions[0]) if positions.size else 0
         if (np.diff(positions) == 1).all():
             return cls(None, range(start, start + positions.size))
-        with keeping_known(positions):
-            return cls(jnp.asarray(positions, jnp.int32))
+        # This is cached, and a JAX array would carry the mesh of its first use into later ones.
+        return cls(positions.astype(np.int32))
 
     @property
     def size(self) -> int:

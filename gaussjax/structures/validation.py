@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from gaussjax.inputs import compiled, is_traced, keeping_known
+from gaussjax.inputs import are_known, compiled, keeping_known
 from gaussjax.module import Batched
 from gaussjax.structures.structure import Structure
 
@@ -27,7 +27,7 @@ class Validated(Batched):
 
     def check_values(self) -> None:
         """Raises if the values are known and invalid."""
-        if is_traced(self):
+        if not are_known(self):
             return
         with keeping_known(self):
             if not _has_defect(self):
