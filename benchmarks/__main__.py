@@ -12,7 +12,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     os.environ.setdefault("PJRT_NPROC", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-from benchmarks import harness, report
+from benchmarks import harness, report, sweep
 from benchmarks.suite import GROUPS
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -20,6 +20,7 @@ parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by d
 parser.add_argument("--match", default="", help="a regular expression for the cells to run")
 parser.add_argument("--budget", type=float, default=0.15, help="seconds for each contestant")
 parser.add_argument("--every", type=int, default=1, help="run only every n-th cell")
+parser.add_argument("--seed", type=int, default=0, help="for the draws of the sweep")
 parser.add_argument("--json", help="a file for the raw figures")
 options = parser.parse_args()
 if unknown := set(options.groups) - set(GROUPS):
@@ -28,7 +29,8 @@ if unknown := set(options.groups) - set(GROUPS):
 run = {"setting": report.setting(), "cells": []}
 print(run["setting"], report.CELL_HEADER, sep="\n\n")
 for group in options.groups or GROUPS:
-    for number, cell in enumerate(GROUPS[group].cells()):
+    cells = sweep.cells(options.seed) if group == "sweep" else GROUPS[group].cells()
+    for number, cell in enumerate(cells):
         for gradient in cell.gradients if number % options.every == 0 else ():
             label = cell.label + ", gradient" * gradient
             if re.search(options.match, label):

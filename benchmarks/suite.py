@@ -117,5 +117,5 @@ GROUPS = {
         ),
         in_headline=False,
     ),
-    "sweep": Group("Other calls, sizes and interfaces, at random", sweep.cells, in_headline=False),
+    "sweep": Group("Every call and structure, at random", sweep.cells, in_headline=False),
 }

@@ -217,9 +217,12 @@ def test_kernels_lower_for_accelerators_at_full_precision(platform, dim):
 
 
 @pytest.mark.parametrize("count", [0, 2, 500])
-def test_float32_noise_is_jax_random_normal(as_users_run, count):
+def test_float32_noise_is_the_quantile_of_jax_random_uniform(as_users_run, count):
     keys, standard = jax.random.split(jax.random.key(5)), gj.MomentGaussian(np.zeros(3), 1)
-    right = jax.vmap(lambda key: jax.random.normal(key, (count, 3)))(keys)
+    # JAX 0.10 takes the inverse error function less accurately than this, in the tails.
+    least = np.nextafter(np.float32(-1), np.float32(0))
+    uniform = jax.vmap(lambda key: jax.random.uniform(key, (count, 3), minval=least))(keys)
+    right = 2**0.5 * pytest.importorskip("scipy.special").erfinv(np.asarray(uniform, float))
     np.testing.assert_allclose(standard.sample(keys[0], count), right[0], rtol=1e-6)
     np.testing.assert_allclose(jax.vmap(lambda key: standard.sample(key, count))(keys), right, 1e-6)
 

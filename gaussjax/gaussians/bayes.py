@@ -37,13 +37,13 @@ from gaussjax.linalg.arrays import (
     squared_norm,
 )
 from gaussjax.linalg.least_squares import has_full_rank
+from gaussjax.linalg.observation import observe_root
 from gaussjax.linalg.orthogonal import (
     decompose,
     lower_root,
 )
 from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import solve_lower
-from gaussjax.linalg.updates import observe_root
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_cholesky, square_root
 from gaussjax.structures.dense import Dense

@@ -35,10 +35,9 @@ def add_outer(target: Target, lower: Square, vector: Matrix) -> Square:
             (result, turns), top = state, jnp.minimum(index * _STRIP, d - _STRIP)
 
             def meet(j: Array, state: tuple[Square, Matrix]) -> tuple[Square, Matrix]:
-                column, v = _rotated(
-                    _WHOLE.get(turns, j), group.get(lower, top, j, _STRIP), state[1]
-                )
-                return group.put(state[0], column, top, j), v
+                (result, v), column = state, group.get(lower, top, j, _STRIP)
+                column, v = _rotated(_WHOLE.get(turns, j), column, v)
+                return group.put(result, column, top, j), v
 
             def make(j: Array, state: tuple[Square, Matrix, Matrix]) -> tuple:
                 (result, v, turns), column = state, group.get(lower, top, j, _STRIP)
@@ -47,8 +46,9 @@ def add_outer(target: Target, lower: Square, vector: Matrix) -> Square:
                 column = jnp.where(jnp.arange(_STRIP, dtype=j.dtype)[:, None] < j - top, 0, column)
                 return group.put(result, column, top, j), v, _WHOLE.put(turns, turn, j)
 
-            state = loop(top, meet, (result, group.get(vector, top, 0, _STRIP)))
-            return loop(top + _STRIP, make, (*state, turns), top)[::2]
+            result, v = loop(top, meet, (result, group.get(vector, top, 0, _STRIP)))
+            result, _, made = loop(top + _STRIP, make, (result, v, turns), top)
+            return result, made
 
         turns = jnp.zeros_like(lower, shape=(*group.get(lower, 0).shape[:-2], d, 2))
         return loop(-(-d // _STRIP), strip, (result, turns))[0]
@@ -65,9 +65,9 @@ def clear_row(target: Target, row: Array, k: int, matrix: Square) -> Square:
 
     def fill(group: Group, result: Matrix, matrix: Matrix) -> Matrix:
         def make(done: Array, state: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
-            entry = group.get(matrix, row, d - 1 - done)
-            turn = _givens(state[1], entry)
-            return _WHOLE.put(state[0], turn, d - 1 - done), _rotated(turn, state[1], entry)[0]
+            (turns, pivot), entry = state, group.get(matrix, row, d - 1 - done)
+            turn = _givens(pivot, entry)
+            return _WHOLE.put(turns, turn, d - 1 - done), _rotated(turn, pivot, entry)[0]
 
         pivot = group.get(matrix, row, d + row)
         turns, _ = loop(d, make, (jnp.zeros_like(pivot, shape=(*pivot.shape[:-2], d, 2)), pivot))
@@ -77,9 +77,9 @@ def clear_row(target: Target, row: Array, k: int, matrix: Square) -> Square:
             width = jnp.where(top < k, d, top + _STRIP - k)
 
             def meet(done: Array, state: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
-                j = width - 1 - done
-                v, new = _rotated(_WHOLE.get(turns, j), state[1], group.get(matrix, top, j, _STRIP))
-                return group.put(state[0], new, top, j), v
+                (result, v), j = state, width - 1 - done
+                v, column = _rotated(_WHOLE.get(turns, j), v, group.get(matrix, top, j, _STRIP))
+                return group.put(result, column, top, j), v
 
             result, v = loop(width, meet, (result, group.get(matrix, top, d + row, _STRIP)))
             return group.put(result, v, top, d + row)

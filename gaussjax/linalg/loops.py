@@ -119,11 +119,11 @@ def gram_schmidt(root: Matrix) -> tuple[Square, Matrix]:
         square = jnp.where(square == 0, jnp.inf, square)
 
         def project(i: Array, state: tuple[Square, Matrix]) -> tuple[Square, Matrix]:
-            other = group.get(state[1], i)
+            products, rows = state
+            other = group.get(rows, i)
             product = (row * other).sum(-1, keepdims=True)
-            return group.put(state[0], product, i, j), group.put(
-                state[1], other - product / square * row, i
-            )
+            rest = other - product / square * row
+            return group.put(products, product, i, j), group.put(rows, rest, i)
 
         return loop(d, project, state, j + 1)
 
@@ -131,6 +131,5 @@ def gram_schmidt(root: Matrix) -> tuple[Square, Matrix]:
     products, rows = loop(d - 1, column, (empty, root / scales))
     norms = jnp.sqrt((rows * rows).sum(-1, keepdims=True))
     divisors = jnp.where(norms == 0, 1, norms)
-    return jnp.where(
-        jnp.eye(d, dtype=bool), norms, products / divisors.mT
-    ) * scales, rows / divisors
+    lower = jnp.where(jnp.eye(d, dtype=bool), norms, products / divisors.mT)
+    return lower * scales, rows / divisors

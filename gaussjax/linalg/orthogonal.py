@@ -139,7 +139,7 @@ def orthogonalize(target: Target, root: Matrix) -> list[Array]:
     unrolled = functools.partial(
         lanes.gram_schmidt_unrolled, keep=functools.partial(materialize, target)
     )
-    if target.cpu and batch_size(root) == 1 and 4 < d <= 12 and root.shape[-1] <= 24:
+    if target.cpu and batch_size(root) == 1 and 4 < d <= 12 and root.shape[-1] <= 20:
         return list(loops.gram_schmidt(root))
     small = unrolled if unrolls else lanes.gram_schmidt
     if avoids_library(target, root, 16, 12) and (target.partitioned or root.shape[-1] <= 256):

@@ -16,17 +16,15 @@ from gaussjax.linalg.arrays import (
     diagonal_matrix,
     eye_like,
     gram,
-    lower_blocks,
     matmul,
     nan_unless,
-    padded,
     safe_sqrt,
     symmetric_part,
 )
-from gaussjax.linalg.loops import loop
-from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root, rotation
+from gaussjax.linalg.observation import observe_root
+from gaussjax.linalg.orthogonal import lower_root, rotation
 from gaussjax.linalg.panels import is_direct, sweep
-from gaussjax.linalg.primitive import Kernel, Target, with_batch_of, with_tangent
+from gaussjax.linalg.primitive import Kernel, Target, with_tangent
 from gaussjax.linalg.triangular import cholesky, cholesky_tangent, solve_lower
 
 
@@ -47,11 +45,10 @@ def cholesky_update(
     check_matrix("vectors", vectors, rows=factor.shape[-1])
     broadcast_batches(factor=factor.shape[:-2], vectors=vectors.shape[:-2])
     factor = factor if lower else factor.mT
-    result = (
-        subtract_gram(jnp.tril(factor), vectors)
-        if downdate
-        else add_gram(_lower_part(factor), vectors)
-    )
+    if downdate:
+        result = subtract_gram(jnp.tril(factor), vectors)
+    else:
+        result = add_gram(_with_lower_tangent(factor), vectors)
     return result if lower else result.mT
 
 
@@ -90,7 +87,7 @@ def _add_by_shape(target: Target, vectors: Matrix, lower: Square) -> list[Array]
 
 _add_gram = Kernel("add_gram", _add_by_shape, lambda vectors, lower: [lower])
 _add_gram.differentiate_as(lambda vectors, lower: [_by_reflections(lower, vectors)])
-_lower_part = with_tangent("lower_part", lambda matrix, tangent: jnp.tril(tangent))
+_with_lower_tangent = with_tangent("lower_tangent", lambda matrix, tangent: jnp.tril(tangent))
 
 
 def _absorb(
@@ -138,57 +135,3 @@ def subtract_gram(lower: Square, vectors: Matrix) -> Square:
     noise_root = cholesky(eye_like(loadings) - gram(loadings))
     is_definite = jnp.isfinite(noise_root).all((-2, -1), keepdims=True)
     return nan_unless(is_definite, observe_root(lower, loadings, noise_root).rest)
-
-
-def observe_root(
-    lower: Square, loadings: Float[Array, "... k d"], noise_root: Float[Array, "... k m"]
-) -> Conditional:
-    """The conditional of x = L z given y = F z + N e, for standard normal z and e."""
-    if loadings.size == 0 or noise_root.size == 0:
-        return _observe_by_reflections(loadings, noise_root, lower)
-    return Conditional(*_observe(loadings, noise_root, lower))
-
-
-def _observe_by_reflections(loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
-    if is_direct(*loadings.mT.shape[-2:]):
-        return conditional_root(beside(loadings, noise_root), lower)
-    cross, given = jnp.zeros_like(loadings.mT), lower_root(noise_root)
-    # From the last panel to the first, so that no column gains entries above its diagonal.
-    rest, cross, _, given = sweep(_explain, lower, cross, loadings, given, reverse=True)
-    return Conditional(given, cross, rest)
-
-
-def _observe_by_shape(
-    target: Target, loadings: Matrix, noise_root: Matrix, lower: Square
-) -> Conditional:
-    k, d = loadings.shape[-2:]
-    if not givens.are_faster(target, lower, k):
-        return _observe_by_reflections(loadings, noise_root, lower)
-    joint = lower_blocks([[loadings, lower_root(noise_root)], [lower]])
-    joint = loop(k, lambda row, joint: givens.clear_row(target, row, k, joint), joint)
-    signs = jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.dtype)[..., None, :]
-    return Conditional(jnp.tril(joint[..., :k, d:]), joint[..., k:, d:], joint[..., k:, :d] * signs)
-
-
-def _observed_like(loadings: Matrix, noise_root: Matrix, lower: Square) -> list[Array]:
-    cross = with_batch_of(loadings.mT, lower)
-    return [matmul(loadings, cross), cross, lower]
-
-
-_observe = Kernel("observe", _observe_by_shape, _observed_like)
-_observe.differentiate_as(lambda *matrices: list(_observe_by_reflections(*matrices)))
-
-
-def _explain(
-    state: list[Matrix], block: Square, cross: Matrix, start: Array | int
-) -> tuple[list[Matrix], Square]:
-    """Moves what y explains of the panel's columns into those of y."""
-    (loadings, given), (width, k) = state, cross.shape[-2:]
-    # Noise columns go first: a zero row must not take one of the panel's as its pivot.
-    top = beside(given, lax.dynamic_slice_in_dim(loadings, start, width, -1))
-    transform = rotation(lower_blocks([[top], [jnp.eye(width, k + width, k, dtype=top.dtype)]]))
-    given = jnp.tril(matmul(top, transform[..., :k]))
-    # The rotation keeps the signs of the pivots, which are to end positive.
-    is_negative = padded(diagonal(block)[..., None, :], before=k) < 0
-    transform = jnp.where(is_negative, -transform, transform)
-    return [loadings, given], jnp.roll(transform, (-k, -k), (-2, -1))

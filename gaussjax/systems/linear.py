@@ -35,11 +35,11 @@ from gaussjax.linalg.arrays import (
     squared_norm,
 )
 from gaussjax.linalg.least_squares import has_full_rank
+from gaussjax.linalg.observation import observe_root
 from gaussjax.linalg.orthogonal import lower_root
 from gaussjax.linalg.primitive import shortcut
 from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.triangular import cholesky, solve_lower
-from gaussjax.linalg.updates import observe_root
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_cholesky, as_diagonal, as_structure, square_root
 from gaussjax.structures.dense import Dense

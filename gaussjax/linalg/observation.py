@@ -1,0 +1,72 @@
+"""A triangular factor after k linear observations, by orthogonal transformations in O(d^2 k)."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from gaussjax.linalg import givens
+from gaussjax.linalg.arrays import (
+    Matrix,
+    Square,
+    beside,
+    diagonal,
+    lower_blocks,
+    matmul,
+    padded,
+)
+from gaussjax.linalg.loops import loop
+from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root, rotation
+from gaussjax.linalg.panels import is_direct, sweep
+from gaussjax.linalg.primitive import Kernel, Target, with_batch_of
+
+
+def observe_root(
+    lower: Square, loadings: Float[Array, "... k d"], noise_root: Float[Array, "... k m"]
+) -> Conditional:
+    """The conditional of x = L z given y = F z + N e, for standard normal z and e."""
+    if loadings.size == 0 or noise_root.size == 0:
+        return _by_reflections(loadings, noise_root, lower)
+    return Conditional(*_observe(loadings, noise_root, lower))
+
+
+def _by_reflections(loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
+    if is_direct(*loadings.mT.shape[-2:]):
+        return conditional_root(beside(loadings, noise_root), lower)
+    cross, given = jnp.zeros_like(loadings.mT), lower_root(noise_root)
+    # From the last panel to the first, so that no column gains entries above its diagonal.
+    rest, cross, _, given = sweep(_explain, lower, cross, loadings, given, reverse=True)
+    return Conditional(given, cross, rest)
+
+
+def _by_shape(target: Target, loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
+    k, d = loadings.shape[-2:]
+    if not givens.are_faster(target, lower, k):
+        return _by_reflections(loadings, noise_root, lower)
+    joint = lower_blocks([[loadings, lower_root(noise_root)], [lower]])
+    joint = loop(k, lambda row, joint: givens.clear_row(target, row, k, joint), joint)
+    signs = jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.dtype)[..., None, :]
+    return Conditional(jnp.tril(joint[..., :k, d:]), joint[..., k:, d:], joint[..., k:, :d] * signs)
+
+
+def _observed_like(loadings: Matrix, noise_root: Matrix, lower: Square) -> list[Array]:
+    cross = with_batch_of(loadings.mT, lower)
+    return [matmul(loadings, cross), cross, lower]
+
+
+_observe = Kernel("observe", _by_shape, _observed_like)
+_observe.differentiate_as(lambda *matrices: list(_by_reflections(*matrices)))
+
+
+def _explain(
+    state: list[Matrix], block: Square, cross: Matrix, start: Array | int
+) -> tuple[list[Matrix], Square]:
+    """Moves what y explains of the panel's columns into those of y."""
+    (loadings, given), (width, k) = state, cross.shape[-2:]
+    # Noise columns go first: a zero row must not take one of the panel's as its pivot.
+    top = beside(given, lax.dynamic_slice_in_dim(loadings, start, width, -1))
+    transform = rotation(lower_blocks([[top], [jnp.eye(width, k + width, k, dtype=top.dtype)]]))
+    given = jnp.tril(matmul(top, transform[..., :k]))
+    # The rotation keeps the signs of the pivots, which are to end positive.
+    is_negative = padded(diagonal(block)[..., None, :], before=k) < 0
+    transform = jnp.where(is_negative, -transform, transform)
+    return [loadings, given], jnp.roll(transform, (-k, -k), (-2, -1))
