@@ -76,7 +76,7 @@ class Structure(Batched):
 
     @abc.abstractmethod
     def explicit_inverse(self) -> "Structure":
-        """A^-1, computed."""
+        """A^-1, computed. The first event axis of each of its leaves runs over the rows."""
 
     @abc.abstractmethod
     def block(self, index: Index, others: Index) -> "Structure":
