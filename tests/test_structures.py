@@ -95,7 +95,7 @@ def test_low_rank_factor_may_be_empty_or_wide(rng, rank, inverted):
 @pytest.mark.parametrize("kind", KINDS)
 def test_add_diagonal_takes_scalars_and_negative_entries(rng, kind):
     structure, matrix = random_structure(rng, kind, 3)
-    assert_all_close({"sum": structure.add_diagonal(-0.02)}, {"sum": matrix - 0.02 * np.eye(3)})
+    assert_all_close({"sum": structure.add_diagonal(-0.05)}, {"sum": matrix - 0.05 * np.eye(3)})
 
 
 def test_constructors():

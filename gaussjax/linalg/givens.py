@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gaussjax.linalg.arrays import Matrix, Square
-from gaussjax.linalg.loops import Group, by_groups, loop
+from gaussjax.linalg.lanes import loop
+from gaussjax.linalg.loops import Group, by_groups
 from gaussjax.linalg.primitive import Target
 from gaussjax.linalg.schedule import batch_size
 

@@ -6,7 +6,7 @@ a SIMD lane or a GPU thread works on one matrix, and a `scan` over one matrix ca
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,9 +16,11 @@ Lanes = Float[Array, "rows columns *batch"]
 State = TypeVar("State")
 
 
-def _repeat(count: int, step: Callable[[Any, State], State], state: State) -> State:
-    # Unsigned counters spare each access a test for negative indices.
-    return lax.fori_loop(jnp.uint32(0), jnp.uint32(count), step, state)
+def loop(
+    stop: Array | int, step: Callable[[Array, State], State], state: State, start: Array | int = 0
+) -> State:
+    """`fori_loop` with unsigned counters, which spare each access a test for negative indices."""
+    return lax.fori_loop(jnp.uint32(start), jnp.uint32(stop), step, state)
 
 
 def _get(x: Array, *position: Array) -> Array:
@@ -115,7 +117,7 @@ def gram_schmidt(root: Lanes) -> tuple[Lanes, Lanes]:
 
     d = len(root)
     empty = jnp.zeros_like(root, shape=(d, d, *root.shape[2:]))
-    upper, rows = _repeat(d, step, (empty, root / scales))
+    upper, rows = loop(d, step, (empty, root / scales))
     norms = jnp.sqrt(_row_sums(rows * rows))[:, None]
     return upper.swapaxes(0, 1) * scales, rows / jnp.where(norms == 0, 1, norms)
 
@@ -137,7 +139,7 @@ def householder(root: Lanes) -> Lanes:
 
     # The identity rides along beneath R, and ends as the product of the reflections.
     columns = jnp.concatenate([root / _row_scales(root), identity]).swapaxes(0, 1)
-    return _repeat(d, reflect, columns)[:, d:].swapaxes(0, 1)
+    return loop(d, reflect, columns)[:, d:].swapaxes(0, 1)
 
 
 def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:
@@ -158,5 +160,5 @@ def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:
         return _put(rows, chosen / pivot, j), _put(pivots, jnp.where(best == j, pivot, -pivot), j)
 
     rows = jnp.concatenate([matrix, identity + jnp.zeros_like(matrix)], axis=1)
-    rows, pivots = _repeat(d, step, (rows, jnp.zeros_like(matrix[0])))
+    rows, pivots = loop(d, step, (rows, jnp.zeros_like(matrix[0])))
     return rows[:, d:], pivots[None]

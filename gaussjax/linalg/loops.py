@@ -6,27 +6,17 @@ interleaved, so that one's division hides behind another's.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.linalg import lanes
 from gaussjax.linalg.arrays import Matrix, Square, broadcast_matrices
+from gaussjax.linalg.lanes import loop, power_of_two
 from gaussjax.linalg.primitive import Target
 from gaussjax.linalg.schedule import batch_size
 
-State = TypeVar("State")
-
 _INTERLEAVED = 8
-
-
-def loop(
-    stop: Array | int, step: Callable[[Array, State], State], state: State, start: Array | int = 0
-) -> State:
-    """`fori_loop` with unsigned counters, which spare each access a test for negative indices."""
-    return lax.fori_loop(jnp.uint32(start), jnp.uint32(stop), step, state)
 
 
 class Group:
@@ -111,7 +101,7 @@ def solve(target: Target, lower: Square, columns: Matrix, transpose: bool) -> Ma
 def gram_schmidt(root: Matrix) -> tuple[Square, Matrix]:
     """`lanes.gram_schmidt` for one matrix, touching only the rows that are not finished."""
     d, group = root.shape[-2], Group(None, 1)
-    scales = lanes.power_of_two(jnp.abs(root).max(-1, keepdims=True))
+    scales = power_of_two(jnp.abs(root).max(-1, keepdims=True))
 
     def column(j: Array, state: tuple[Square, Matrix]) -> tuple[Square, Matrix]:
         row = group.get(state[1], j)

@@ -14,7 +14,7 @@ from gaussjax.linalg.arrays import (
     matmul,
     padded,
 )
-from gaussjax.linalg.loops import loop
+from gaussjax.linalg.lanes import loop
 from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root, rotation
 from gaussjax.linalg.panels import is_direct, sweep
 from gaussjax.linalg.primitive import Kernel, Target, with_batch_of

@@ -27,12 +27,7 @@ from gaussjax.linalg.arrays import (
     total,
 )
 from gaussjax.linalg.semidefinite import clear_rounding, semidefinite_root
-from gaussjax.linalg.triangular import (
-    cholesky,
-    inverse_of_gram,
-    solve_lower,
-    symmetrized,
-)
+from gaussjax.linalg.triangular import cholesky, inverse_of_gram, solve_lower, symmetrized
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse

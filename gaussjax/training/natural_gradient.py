@@ -28,7 +28,7 @@ from gaussjax.linalg.arrays import (
     matmul,
     symmetric_part,
 )
-from gaussjax.linalg.triangular import cholesky, invert_lower
+from gaussjax.linalg.triangular import cholesky
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
@@ -131,7 +131,7 @@ def _descend(gaussian: Gaussian, slope: Vector, strain: Array, step_size: Array)
         curvature = curvature if is_precision else curvature[..., ::-1, ::-1]
         rates = _safe_share(*jax.lax.stop_gradient((curvature, step_size)))[..., None] * step_size
         root = cholesky(eye_like(strain) + rates[..., None] * curvature)
-        root = root if is_precision else invert_lower(root).mT[..., ::-1, ::-1]
+        root = root if is_precision else Cholesky.of_inverse(root).lower
         lower = matmul(_lower(stored), root)
         stored = stored.unchecked(lower if isinstance(stored, Cholesky) else _definite_gram(lower))
     covariance = stored.inverse() if is_precision else stored
