@@ -14,14 +14,21 @@ import numpy as np
 from jax.core import Tracer, eval_context
 from jaxtyping import Array, Bool, Float
 
+from gaussjax.containers import check_labels, is_masked, is_sparse, not_numbers, to_array, unhidden
+from gaussjax.layout import Shape
+from gaussjax.missing import WITH_MASK, WITHOUT_MASK, check_observed
+from gaussjax.promotion import standard_promotion
+from gaussjax.pytree import Node, NodeType, aligned, broadcast_shapes
 from gaussjax.sharding import with_automatic_axes
 
 # A JAX or NumPy array, a nested list, a Python number, or a pandas Series or DataFrame.
 Values = Any
-Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-broadcast_shapes = functools.lru_cache(1024)(np.broadcast_shapes)
+# The arguments that are data, in which NaN is a missing entry.
+_DATA = frozenset({"x", "y", "z", "t", "values"})
+_WIDTHS = np.dtype(np.float32), np.dtype(np.float64)
+THREEFRY = "threefry2x32"
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -55,43 +62,19 @@ def _outside_transformations() -> Iterator[None]:
         yield
 
 
-def to_array(name: str, value: Values) -> Array | np.ndarray:
-    """`value` as a JAX or NumPy array of whatever type it holds."""
-    if isinstance(value, jax.Array):
-        return value
-    try:
-        if isinstance(value, np.ma.MaskedArray):
-            return np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
-        array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-        if array.dtype != object:
-            return array
-        # pandas' nullable columns arrive as objects, and its missing value is not a number.
-        if hasattr(value, "to_numpy"):
-            return value.to_numpy(dtype=float, na_value=np.nan)
-        return np.asarray(value, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"`{name}` must be a rectangular array of real numbers, got {type(value).__name__} "
-            f"({error}). Convert it with `np.asarray({name}, dtype=float)`."
-        ) from None
-
-
 def _numbers(name: str, value: Values) -> Any:
-    if value is None or isinstance(value, eqx.Module) or _is_clean(value, np.float32):
+    if type(value) is np.ndarray and value.dtype in _WIDTHS:
+        return value.copy("K")
+    if isinstance(value, Node):
+        return _owned(value) if value._layout.is_borrowed else value
+    if value is None or isinstance(value, eqx.Module):
         return value
     if type(value) in (int, float):
         return float(value)
     array = to_array(name, value)
-    if getattr(array.dtype, "kind", None) is None:
-        raise ValueError(f"`{name}` must hold real numbers, got a key. Check the argument order.")
-    if array.dtype.kind == "c":
-        raise ValueError(f"`{name}` must be real, got {array.dtype}. Pass its `.real` part.")
+    _check_real(name, array)
     if isinstance(value, jax.Array):
         return value
-    if array.dtype.kind in "USMm":
-        raise ValueError(
-            f"`{name}` must hold real numbers, got {array.dtype}. Convert it to float."
-        )
     if array.dtype.kind in "iub":
         return _Widthless(array.astype(float))
     if not array.dtype.isnative or array.dtype.itemsize > 8:
@@ -101,6 +84,19 @@ def _numbers(name: str, value: Values) -> Any:
         type(leaf) in (int, float) for leaf in jax.tree.leaves(value)
     )
     return _Widthless(array) if is_literal else array
+
+
+def _owned(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, tree)
+
+
+def _check_real(name: str, array: Array | np.ndarray) -> None:
+    if getattr(array.dtype, "kind", None) is None:
+        raise ValueError(f"`{name}` must hold real numbers, got a key. Check the argument order.")
+    if array.dtype.kind == "c":
+        raise ValueError(f"`{name}` must be real, got {array.dtype}. Pass its `.real` part.")
+    if array.dtype.kind in "USMm":
+        raise not_numbers(name, array.dtype)
 
 
 def _has_width(leaf: Any) -> bool:
@@ -129,19 +125,22 @@ def _promote(tree: Any) -> Any:
 def floats(**named: Values) -> list[Any]:
     """Arrays and modules at their common width, which is float32 or float64."""
     values = list(named.values())
-    for dtype in (np.float32, jax.dtypes.canonicalize_dtype(np.float64)):
-        if all(_is_clean(value, dtype) for value in values):
+    for dtype in _WIDTHS:
+        if _are_clean(values, dtype) and jax.dtypes.canonicalize_dtype(dtype) == dtype:
             return values
+    check_labels(named)
     return _promote(list(map(_numbers, named, values)))
 
 
-def _is_clean(value: Values, dtype: Any) -> bool:
-    """Whether this is a JAX array of `dtype` or a module of them: usual, and quick to see."""
-    if isinstance(value, jax.Array):
-        return value.dtype == dtype and not value.weak_type
-    return isinstance(value, eqx.Module) and all(
-        _is_clean(leaf, dtype) for leaf in jax.tree.leaves(value)
-    )
+def _are_clean(values: list[Values], dtype: np.dtype) -> bool:
+    """Whether these are JAX arrays of `dtype` or modules of them: usual, and quick to see."""
+    for value in values:
+        if isinstance(type(value), NodeType):
+            if not _are_clean(jax.tree.leaves(value), dtype):
+                return False
+        elif not (isinstance(value, jax.Array) and value.dtype == dtype and not value.weak_type):
+            return False
+    return True
 
 
 def check_array(name: str, value: Any) -> None:
@@ -176,12 +175,19 @@ def check_key(key: Any) -> None:
         )
 
 
+def _false_where_hidden(part: Any) -> Any:
+    return part.filled(False) if isinstance(part, np.ma.MaskedArray) else part
+
+
 def _mask(name: str, value: Values) -> Any:
     if value is None:
         return None
-    array = (
-        to_array(name, value) if isinstance(value, jax.Array | list | tuple) else np.asarray(value)
-    )
+    # An entry of the mask that is itself hidden or missing says that nothing was observed.
+    value = jax.tree.map(_false_where_hidden, value) if is_masked(value) else value
+    if hasattr(value, "iloc") and np.asarray(value).dtype == object:
+        value = value.to_numpy(dtype=object, na_value=False)
+    is_plain = not (isinstance(value, jax.Array | list | tuple) or is_sparse(value))
+    array = np.array(value) if is_plain else to_array(name, value)
     if array.dtype == object and all(isinstance(entry, bool | np.bool_) for entry in array.ravel()):
         array = array.astype(bool)
     if array.dtype != bool:
@@ -216,6 +222,15 @@ def as_size(name: str, value: Any) -> int:
     raise ValueError(f"`{name}` must be a non-negative Python integer, such as 3; got {value}.")
 
 
+class _Bound(functools.partial):
+    """A bound method that is a pytree, as Equinox's are, at a small part of their cost."""
+
+
+jax.tree_util.register_pytree_node(
+    _Bound, lambda bound: (bound.args, bound.func), lambda func, args: _Bound(func, *args)
+)
+
+
 class _Method:
     def __init__(self, function: Callable[..., Any]):
         functools.update_wrapper(self, function)
@@ -225,8 +240,7 @@ class _Method:
         return self._function(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
-        # A pytree, as Equinox's bound methods are, at a tenth of their cost to create.
-        return self if instance is None else jax.tree_util.Partial(self, instance)
+        return self if instance is None else _Bound(self, instance)
 
     def __reduce__(self) -> str:
         return self.__qualname__  # pyright: ignore[reportAttributeAccessIssue]
@@ -240,38 +254,94 @@ def method(function: Function) -> Function:
 class _Compiled(_Method):
     def __init__(self, function: Callable[..., Any], static: tuple[str, ...]):
         super().__init__(function)
-        self._names = tuple(inspect.signature(function).parameters)
-        untouched = {*static, "key", "partition"}
-        self._readers = {
-            name: _mask if name == "mask" else as_shape if name.endswith("_shape") else _numbers
-            for name in self._names
-            if name not in untouched or name.endswith("_shape")
-        }
+        parameters = inspect.signature(function).parameters
+        self._names = tuple(parameters)
+        self._readers = {name: _reader(name, name in static) for name in self._names}
         numeric = [name for name, reader in self._readers.items() if reader is _numbers]
+        # A weight of zero hides a row, so a call that takes `weights` makes its own check.
+        self._data = () if "weights" in parameters else tuple(_DATA.intersection(numeric))
+        self._has_mask = "mask" in parameters
+        self._remedy = WITH_MASK if self._has_mask else WITHOUT_MASK
+
+        @standard_promotion()
+        def body(fixed: dict[str, Any], /, **arguments: Any) -> Any:
+            return function(**fixed, **aligned(arguments))
 
         def traced(**arguments: Any) -> Any:
             fixed = {name: arguments.pop(name) for name in static if name in arguments}
-            arguments |= _promote({name: arguments[name] for name in numeric if name in arguments})
-            return with_automatic_axes(functools.partial(function, **fixed), arguments)
+            numbers = {name: arguments[name] for name in numeric if name in arguments}
+            for name, value in numbers.items():
+                if name in self._data:
+                    check_array(name, value)
+                if isinstance(value, jax.Array):
+                    _check_real(name, value)
+            arguments |= _promote(numbers)
+            return with_automatic_axes(functools.partial(body, fixed), arguments)
 
         traced.__name__ = function.__name__
         self._jitted = jax.jit(traced, static_argnames=static)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(self._names, args, strict=False), **kwargs)
+        arguments = dict(zip(self._names, args), **kwargs)  # noqa: B905
         if len(arguments) < len(args) + len(kwargs):
             inspect.signature(self).bind(*args, **kwargs)  # Raises Python's own TypeError.
+        containers = {}
         for name, value in arguments.items():
-            if name in self._readers:
-                arguments[name] = self._readers[name](name, value)
+            reader = self._readers.get(name)
+            # The usual arguments need no reading. An array's type is checked once, while tracing.
+            if reader is None or (
+                reader is _numbers
+                and (
+                    not value._layout.is_borrowed
+                    if isinstance(type(value), NodeType)
+                    else isinstance(value, jax.Array)
+                )
+            ):
+                continue
+            arguments[name] = read = reader(name, value)
+            if type(read) in (np.ndarray, _Widthless) and type(value) is not np.ndarray:
+                containers[name] = value
+        if containers:
+            self._read_annotations(containers, arguments)
+        for name in self._data:
+            data = arguments.get(name)
+            data = data.values if type(data) is _Widthless else data
+            check_observed(name, data, arguments.get("mask"), self._remedy)
         return self._jitted(**arguments)
+
+    def _read_annotations(self, containers: dict[str, Any], arguments: dict[str, Any]) -> None:
+        """Attends to what containers hold besides numbers: labels, and masks of their own."""
+        check_labels(containers)
+        for name in self._data:
+            if self._has_mask and arguments.get("mask") is None and is_masked(containers.get(name)):
+                arguments["mask"] = unhidden(containers[name])
+
+
+def _reader(name: str, is_static: bool) -> Callable[[str, Any], Any] | None:
+    if name.endswith("_shape"):
+        return as_shape
+    if is_static:
+        return as_size if name == "steps" else None
+    return {"mask": _mask, "key": _key, "partition": None}.get(name, _numbers)
+
+
+def _key(name: str, key: Any) -> Any:
+    key = key.copy() if isinstance(key, np.ndarray) else key
+    # `jit` does not trace again when the default generator changes, so a raw key must name it.
+    generator = jax.config.jax_default_prng_impl  # pyright: ignore[reportAttributeAccessIssue]
+    if generator == THREEFRY or getattr(key, "dtype", None) != np.uint32:
+        return key
+    check_key(key)
+    return jax.random.wrap_key_data(key)
 
 
 def compiled(*static: str) -> Callable[[Function], Function]:
-    """Makes a function or method one `jit` dispatch whose body sees floats of one width.
+    """Makes a function or method one `jit` dispatch, whose body sees floats of one width.
 
-    Arguments named in `static` are compile-time constants. `mask` must be boolean, names that
-    end in `_shape` become tuples, and `key` and `partition` pass through.
+    The body sees objects whose leaves broadcast, and runs under standard promotion. Arguments
+    named in `static` are compile-time constants. Others are read by their names: `mask` must be
+    boolean, names that end in `_shape` become tuples, `steps` is a size, `key` and `partition`
+    pass through, and `x`, `y`, `z`, `t` and `values` are data, which must not be known to hold NaN.
     """
     return lambda function: cast(Function, _Compiled(function, static))
 

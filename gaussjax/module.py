@@ -1,58 +1,20 @@
 """The base of every gaussjax object: an Equinox module with leading batch axes."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gaussjax.inputs import Shape, broadcast_batches, broadcast_shapes, compiled, is_traced
+from gaussjax.containers import to_array
+from gaussjax.inputs import Shape, broadcast_batches, compiled, is_traced
+from gaussjax.promotion import standard_promotion
+from gaussjax.pytree import Node
 
 
-class Batched(eqx.Module):
-    """A module whose leaves are batch axes, which broadcast, followed by event axes."""
-
-    # The number of event axes of each field that is an array.
-    event_ndims: ClassVar[dict[str, int]] = {}
-
-    # Equinox builds a module for each method that is looked up, which takes longer than a small
-    # call. Public methods become pytrees through `compiled` and `method` instead.
-    __getattribute__ = object.__getattribute__
-
-    @classmethod
-    def unchecked(cls, *fields: Any) -> Self:
-        """Wraps the library's own results, which need no conversion and no check."""
-        self = object.__new__(cls)
-        vars(self).update(zip(_field_names(cls), fields, strict=True))
-        return self
-
-    def map_leaves(self, function: Callable[[Array, int], Any]) -> Self:
-        """A copy with each leaf replaced by `function(leaf, its number of event axes)`."""
-
-        def mapped(name: str) -> Any:
-            value = getattr(self, name)
-            if name in self.event_ndims:
-                return function(value, self.event_ndims[name])
-            return value.map_leaves(function) if isinstance(value, Batched) else value
-
-        return self.unchecked(*map(mapped, _field_names(type(self))))
-
-    @property
-    def batch_shape(self) -> Shape:
-        """The broadcast shape of the leaves' leading axes."""
-        shapes = []
-        self.map_leaves(lambda leaf, ndim: shapes.append(leaf.shape[: leaf.ndim - ndim]))
-        return broadcast_shapes(*shapes)
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The floating type of the leaves."""
-        return jax.tree.leaves(self)[0].dtype
+class Batched(Node):
+    """A batch of objects, which can be expanded, indexed and iterated over."""
 
     @compiled("batch_shape")
     def expand(self, batch_shape: int | Sequence[int]) -> Self:
@@ -67,14 +29,20 @@ class Batched(eqx.Module):
             lambda leaf, ndim: jnp.broadcast_to(leaf, shape + leaf.shape[leaf.ndim - ndim :])
         )
 
+    @standard_promotion()
     def __getitem__(self, index: Any) -> Self:
         """Indexes the batch axes as NumPy would. Leaves that the batch shares stay shared."""
+        self.check_sizes()
         shape = self.batch_shape
         index = index if isinstance(index, tuple) else (index,)
-        index = tuple(np.asarray(part) if isinstance(part, list) else part for part in index)
+        index = tuple(
+            to_array("index", part) if isinstance(part, list | np.ndarray) else part
+            for part in index
+        )
         _check_index(index, shape)
 
         def select(leaf: Array, ndim: int) -> Array:
+            leaf = leaf.copy() if isinstance(leaf, np.ndarray) else leaf
             if shape and leaf.ndim == ndim:
                 return leaf
             leaf = jnp.broadcast_to(leaf, shape + leaf.shape[leaf.ndim - ndim :])
@@ -86,11 +54,6 @@ class Batched(eqx.Module):
         if not self.batch_shape:
             raise TypeError(f"This {type(self).__name__} has no batch axis to iterate over.")
         return (self[i] for i in range(self.batch_shape[0]))
-
-
-@functools.cache
-def _field_names(cls: type) -> tuple[str, ...]:
-    return tuple(field.name for field in dataclasses.fields(cls))
 
 
 def _check_index(index: tuple[Any, ...], shape: Shape) -> None:

@@ -1,10 +1,13 @@
 """Gaussians and state-space models as NumPyro distributions, and back. Needs `numpyro`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
@@ -12,7 +15,8 @@ from numpyro.distributions.kl import kl_divergence
 
 from gaussjax.gaussians.forms import MomentGaussian
 from gaussjax.gaussians.gaussian import Gaussian
-from gaussjax.inputs import Shape, Values, as_shape, floats
+from gaussjax.inputs import Shape, Values, as_size, broadcast_batches, float_arrays
+from gaussjax.missing import check_observed
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.low_rank import LowRank
@@ -35,18 +39,22 @@ class GaussianDistribution(dist.Distribution):
         # Read afresh, since `vmap` and `scan` add and remove axes.
         return self.gaussian.batch_shape
 
+    def expand(self, batch_shape: Sequence[int]) -> "GaussianDistribution":
+        # NumPyro's own expansion counts on a batch shape that `scan` leaves as it was.
+        return GaussianDistribution(_over_batch(self.gaussian, _expanded(self, batch_shape)))
+
     def sample(self, key: Any, sample_shape: Shape = ()) -> Float[Array, "... d"]:
         return self.gaussian.sample(key, sample_shape)
 
     def log_prob(self, value: Values, intermediates: Any = None) -> Float[Array, "..."]:
-        return self.gaussian.log_prob(value)
+        return self.gaussian.log_prob(_complete(value, "gaussian.log_prob"))
 
     def entropy(self) -> Float[Array, "..."]:
         return self.gaussian.entropy()
 
     @property
     def mean(self) -> Float[Array, "... d"]:
-        return jnp.broadcast_to(self.gaussian.mean, self.shape())
+        return jnp.broadcast_to(self.gaussian.aligned().mean, self.shape())
 
     @property
     def mode(self) -> Float[Array, "... d"]:
@@ -76,19 +84,40 @@ class SequenceDistribution(dist.Distribution):
     def batch_shape(self) -> Shape:
         return self.model.batch_shape
 
+    def expand(self, batch_shape: Sequence[int]) -> "SequenceDistribution":
+        # Only the offset takes the batch, so that the covariances stay shared.
+        model = self.model.aligned()
+        offset = model.observation.offset
+        shape = _expanded(self, batch_shape) + offset.shape[-1 - model.time_varying :]
+        model = eqx.tree_at(lambda x: x.observation.offset, model, jnp.broadcast_to(offset, shape))
+        return SequenceDistribution(model, self.event_shape[0])
+
     def sample(self, key: Any, sample_shape: Shape = ()) -> Float[Array, "... T k"]:
         keys = jax.random.split(key, math.prod(sample_shape))
         draws = jax.vmap(lambda key: self.model.sample(key, self.event_shape[0])[1])(keys)
         return draws.reshape(self.shape(tuple(sample_shape)))
 
     def log_prob(self, value: Values, intermediates: Any = None) -> Float[Array, "..."]:
-        value, model = floats(value=value, model=self.model)
-        if value.shape[-2:] != self.event_shape:
+        value = _complete(value, "model.log_likelihood")
+        if np.shape(value)[-2:] != self.event_shape:
             raise ValueError(
                 f"`value` must end in the shape (steps, k) = {self.event_shape}, got "
-                f"{value.shape}. Pass its length as `steps`, and one series as `y[:, None]`."
+                f"{np.shape(value)}. Pass its length as `steps`, and one series as `y[:, None]`."
             )
-        return model.log_likelihood(value)
+        return self.model.log_likelihood(value)
+
+
+def _complete(value: Values, call: str) -> Values:
+    remedy = (
+        "A site needs every entry. Integrate the missing ones out with "
+        f"`numpyro.factor(name, {call}(value, mask=~np.isnan(value)))`."
+    )
+    check_observed("value", float_arrays(value=value)[0], None, remedy)
+    return value
+
+
+def _expanded(distribution: dist.Distribution, batch_shape: Sequence[int]) -> Shape:
+    return broadcast_batches(self=distribution.batch_shape, batch_shape=tuple(batch_shape))
 
 
 def to_numpyro(
@@ -101,7 +130,7 @@ def to_numpyro(
     if isinstance(gaussian, StateSpaceModel):
         if steps is None:
             raise ValueError("A `StateSpaceModel` needs `steps`, the length of each sequence.")
-        return SequenceDistribution(gaussian, *as_shape("steps", (steps,)))
+        return SequenceDistribution(gaussian, as_size("steps", steps))
     if not isinstance(gaussian, Gaussian):
         raise ValueError(
             f"`gaussian` must be a Gaussian or a `StateSpaceModel`, got {type(gaussian).__name__}. "
@@ -149,9 +178,9 @@ def _read(source: Any) -> Gaussian | None:
 
 def _over_batch(gaussian: Gaussian, batch_shape: Shape) -> Gaussian:
     """Broadcasts the vector alone, so that the matrix stays shared."""
-    vector, *rest = jax.tree.leaves(gaussian)
+    (vector, *rest), outline = jax.tree.flatten(gaussian.aligned())
     vector = jnp.broadcast_to(vector, batch_shape + gaussian.event_shape)
-    return jax.tree.structure(gaussian).unflatten([vector, *rest])
+    return outline.unflatten([vector, *rest])
 
 
 def _kl_divergence(p: dist.Distribution, q: dist.Distribution) -> Float[Array, "..."]:

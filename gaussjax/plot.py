@@ -115,7 +115,10 @@ def band(
             f"{gaussian.batch_shape} and dimension {gaussian.dim}. Choose one with "
             "`gaussian.marginal(i)` or `gaussian[i]`."
         )
-    mean, stddev = np.broadcast_to(gaussian.mean, shape).ravel(), np.ravel(gaussian.stddev)
+    mean, stddev = (
+        np.broadcast_to(gaussian.aligned().mean, shape).ravel(),
+        np.ravel(gaussian.stddev),
+    )
     places = np.arange(mean.size) if x is None else np.ravel(x)
     if places.size != mean.size:
         raise ValueError(f"`x` must hold {mean.size} positions, got {places.size}.")
@@ -146,7 +149,9 @@ def _moments(gaussian: Gaussian, dims: tuple[int, ...] = ()) -> tuple[np.ndarray
             f"`gaussian` must have dimension {' or '.join(map(str, dims))}, got {dim}. Choose "
             "coordinates with `marginal`, or see them all with `corner`."
         )
-    means = np.broadcast_to(np.asarray(gaussian.mean, float), (*gaussian.batch_shape, dim))
+    means = np.broadcast_to(
+        np.asarray(gaussian.aligned().mean, float), (*gaussian.batch_shape, dim)
+    )
     covariances = np.asarray(gaussian.covariance_matrix, float)
     if not (np.isfinite(means).all() and np.isfinite(covariances).all()):
         raise ValueError(

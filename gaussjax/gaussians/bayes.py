@@ -1,4 +1,4 @@
-"""Bayes' rule for x ~ N(0, P) and y = H x + noise, without subtracting one covariance from another.
+"""Bayes' rule for x ~ N(m, P) and y = H x + noise, without subtracting one covariance from another.
 
 `observe` picks the cheap side from the structures and shapes. With k rows and d unknowns:
 
@@ -7,6 +7,7 @@
     otherwise                              triangularise the joint root of (y, x)
 """
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
@@ -15,12 +16,12 @@ from gaussjax.gaussians.density import count, log_density
 from gaussjax.gaussians.evidence import (
     Evidence,
     Posterior,
+    condition_on,
     exact_rows,
     from_conditional,
     has_density,
     in_sequence,
     is_tall,
-    nan_if_redundant,
 )
 from gaussjax.gaussians.regression import by_least_squares, by_normal_equations, regress
 from gaussjax.linalg.arrays import (
@@ -35,17 +36,15 @@ from gaussjax.linalg.arrays import (
     matvec,
     nan_unless,
     squared_norm,
+    total,
 )
-from gaussjax.linalg.least_squares import has_full_rank
-from gaussjax.linalg.observation import observe_root
-from gaussjax.linalg.orthogonal import (
-    decompose,
-    lower_root,
-)
+from gaussjax.linalg.orthogonal import decompose, lower_root
+from gaussjax.linalg.rank import has_full_rank
 from gaussjax.linalg.selection import Rows
+from gaussjax.linalg.tangents import for_multiplying, variation
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import as_cholesky, square_root
+from gaussjax.structures.conversion import square_root
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.factor import Factor, TriangularFactor
@@ -58,39 +57,40 @@ _LARGE_DESIGN = 2**15
 
 
 def observe(
-    prior: Structure | None, evidence: Evidence, mask: Mask | None = None
+    mean: Vector, prior: Structure | None, evidence: Evidence, mask: Mask | None = None
 ) -> tuple[Vector, Structure, Scalar]:
     """The mean and covariance of x given y, and log p(y). `prior` is P, or None for flat."""
     evidence, dim = evidence.masked(mask), count(evidence.y, mask)
     k, d = evidence.matrix.shape[-2:]
-    if isinstance(evidence.noise, Dense):
-        evidence = evidence._replace(noise=as_cholesky(evidence.noise))
     if prior is None:
-        posterior, dim = _by_stacking(evidence.matrix[..., :0, :], evidence), dim - d
+        posterior, dim = _by_stacking(mean, evidence.matrix[..., :0, :], evidence), dim - d
     elif k < d and (precision := _updatable_precision(prior)) is not None:
-        posterior = _by_precision(prior, precision, evidence)
+        posterior = _by_precision(mean, prior, precision, evidence)
     elif isinstance(prior, Inverse) and isinstance(prior.inner, Cholesky):
-        if isinstance(evidence.noise, Cholesky):
-            posterior = _by_precision(prior, prior.inner, evidence)
+        if isinstance(evidence.noise, Cholesky | Dense):
+            posterior = _by_precision(mean, prior, prior.inner, evidence)
         else:
-            posterior = _by_stacking(prior.inner.root().mT, evidence)
+            posterior = _by_stacking(mean, prior.inner.root().mT, evidence)
             posterior = posterior._replace(logdet=posterior.logdet + prior.logdet())
     elif is_tall(evidence):
         is_large = isinstance(evidence.noise, Diagonal) and k * d >= _LARGE_DESIGN
         method = by_normal_equations if is_large else by_least_squares
-        posterior = method(square_root(prior), evidence)
+        posterior = method(mean, for_multiplying(square_root(prior)), prior.remainder(), evidence)
     else:
-        lower = as_cholesky(prior).root()
-        parts = observe_root(lower, matmul(evidence.matrix, lower), evidence.noise.root())
-        posterior = from_conditional(nan_if_redundant(parts, evidence.noise), evidence.y)
+        parts = condition_on(prior, evidence.matrix, evidence.noise)
+        posterior = from_conditional(parts, mean, evidence)
     log_evidence = log_density(posterior.quadratic, posterior.logdet, dim)
     return posterior.mean, posterior.covariance, log_evidence
 
 
+def _smallest(like: Array) -> float:
+    """A variance that stands for zero, with room to compute with its reciprocal."""
+    return float(jnp.finfo(like.dtype).tiny) / eps(like)
+
+
 def _updatable_precision(prior: Structure) -> Structure | None:
     if isinstance(prior, Diagonal):
-        # A precision near the largest there is stands for a variance of zero.
-        is_zero, largest = prior.diag == 0, eps(prior.diag) / jnp.finfo(prior.dtype).tiny
+        is_zero, largest = prior.diag == 0, 1 / _smallest(prior.diag)
         inverse = Diagonal.unchecked(jnp.where(is_zero, 1, prior.diag)).inverse().diagonal()
         return Diagonal.unchecked(jnp.where(is_zero, largest, inverse))
     return (
@@ -99,35 +99,54 @@ def _updatable_precision(prior: Structure) -> Structure | None:
 
 
 def _definite_noise(noise: Structure, signal: Vector) -> Factor:
-    """A root of the noise, with exact rows given the rounding of their variance, `signal`.
+    """A root of the noise in which exact rows have eps^3 of their variance, `signal`.
 
-    A precision cannot hold an exact constraint. A sharper one would swamp the other directions.
+    A precision cannot hold an exact constraint. Rounding its leaves adds eps^2 of that variance.
     """
-    floor = jnp.where(exact_rows(noise), lax.stop_gradient(eps(signal) * signal), 0)
-    if isinstance(noise, Cholesky):
-        return TriangularFactor(lower_root(beside(noise.root(), diagonal_matrix(jnp.sqrt(floor)))))
-    return (
-        noise.plus_diagonal(floor) if isinstance(noise, Diagonal | LowRank) else noise
-    ).factor_out()
+    is_exact, signal = exact_rows(noise), lax.stop_gradient(signal)
+    floor = jnp.maximum(eps(signal) ** 3 * signal, _smallest(signal))
+    if isinstance(noise, Cholesky | Dense):
+        # A row that is exact only given others must stay clear of the rounding that they leave.
+        variances = lax.stop_gradient(noise.diagonal())
+        floor = jnp.where(variances == 0, floor, eps(signal) ** 1.5 * (signal + variances))
+        root = beside(noise.root(), diagonal_matrix(jnp.sqrt(jnp.where(is_exact, floor, 0))))
+        return TriangularFactor(lower_root(root, regular=noise.dim))
+    if isinstance(noise, Diagonal | LowRank):
+        noise = eqx.tree_at(lambda noise: noise.diag, noise, jnp.where(is_exact, floor, noise.diag))
+    return noise.factor_out()
 
 
-def _by_precision(prior: Structure, precision: Structure, evidence: Evidence) -> Posterior:
-    k, d = evidence.matrix.shape[-2:]
+def _by_precision(
+    mean: Vector, prior: Structure, precision: Structure, evidence: Evidence
+) -> Posterior:
+    (matrix, noise, _), (k, d) = evidence, evidence.matrix.shape[-2:]
     factor = prior.factor_out()
-    loadings = factor.apply(evidence.matrix.mT, transpose=True).mT
-    given, basis = decompose(beside(loadings, evidence.noise.root()), regular=k)
-    is_regular = has_density(given, evidence.noise)[..., None, None]
+    loadings = factor.apply(matrix.mT, transpose=True).mT
+    given, basis = decompose(beside(loadings, noise.root()), regular=k)
+    is_regular = has_density(given, noise)[..., None, None]
     given = nan_unless(is_regular, given)
-    whitened = solve_lower(given, evidence.y[..., None])
-    mean = factor.apply(matmul(basis[..., :d].mT, whitened))[..., 0]
-    rows = _definite_noise(evidence.noise, squared_norm(loadings)).solve(evidence.matrix)
-    covariance = precision.plus_gram(nan_unless(is_regular, rows).mT).inverse()
+
+    def gained(column: Matrix) -> Vector:
+        return factor.apply(matmul(basis[..., :d].mT, solve_lower(given, column)))[..., 0]
+
+    whole = prior.remainder().add_to(noise.remainder().add_to(given, regular=k), matrix, k)
+    offset = evidence.residual(mean)[..., None]
+    whitened = solve_lower(whole, offset)
+    # Variances that are zero take their share of y first, which only derivatives see.
+    solved = solve_lower(whole, whitened, transpose=True)
+    share = prior.remainder().multiply(matmul(matrix.mT, solved))
+    left = offset - matmul(matrix, share) - noise.remainder().multiply(solved)
+    mean = mean + share[..., 0] + gained(left)
+    rows = _definite_noise(noise, squared_norm(loadings)).solve(matrix)
     return Posterior(
-        mean, covariance, squared_norm(whitened[..., 0]), TriangularFactor(given).logdet()
+        mean + gained(evidence.misfit(mean, solved)),
+        precision.plus_gram(nan_unless(is_regular, rows).mT).inverse(),
+        squared_norm(whitened[..., 0]),
+        TriangularFactor(whole).logdet(),
     )
 
 
-def _by_stacking(prior_rows: Matrix, evidence: Evidence) -> Posterior:
+def _by_stacking(mean: Vector, prior_rows: Matrix, evidence: Evidence) -> Posterior:
     """Least squares in x. Exact rows enter twice: with some noise, and then as constraints.
 
     The first factor is constant wherever the constraints hold, so its noise has no effect.
@@ -136,11 +155,9 @@ def _by_stacking(prior_rows: Matrix, evidence: Evidence) -> Posterior:
     if isinstance(noise, Diagonal):
         stand_ins = lax.stop_gradient(_balancing_variances(prior_rows, evidence, noise.diag))
         noise = Diagonal.unchecked(jnp.where(noise.diag == 0, stand_ins, noise.diag))
-    factor = noise.factor_out()
-    design, targets = evidence.whitened(factor)
-    posterior = regress(prior_rows, design, targets, factor)
+    posterior, design, factor = regress(mean, None, prior_rows, evidence._replace(noise=noise))
     if prior_rows.shape[-2] == 0:
-        posterior = _nan_unless(has_full_rank(posterior.covariance.inverse().root(), k), posterior)
+        posterior = _nan_unless(has_full_rank(posterior.covariance.inverse().root()), posterior)
     if not isinstance(evidence.noise, Diagonal) or k * d == 0:
         return posterior
     is_exact = evidence.noise.diag == 0
@@ -148,10 +165,15 @@ def _by_stacking(prior_rows: Matrix, evidence: Evidence) -> Posterior:
     def constrained(first: Posterior) -> Posterior:
         flags = is_exact.astype(design.dtype)
         rows = Rows(flags, min(k, d))
-        gaps = targets - matvec(design, first.mean)
-        gaps, flags = (rows.take(vector[..., None])[..., 0] for vector in (gaps, flags))
-        exact = Evidence(rows.take(design), Diagonal.unchecked(0 * flags), gaps).masked(flags > 0)
-        second = _by_precision(first.covariance, first.covariance.inverse(), exact)
+        targets = factor.solve(evidence.y[..., None])[..., 0]
+        # Zeros, but a variance u of the stand-in's would leave u / (1 - u) to the constraint.
+        shares = flags * variation(evidence.noise.diag[..., None])[..., 0] / noise.diag
+        y, flags, shares = (rows.take(x[..., None])[..., 0] for x in (targets, flags, shares))
+        exact = Evidence(rows.take(design), Diagonal.unchecked(shares / (1 - shares)), y)
+        second = _by_precision(
+            first.mean, first.covariance, first.covariance.inverse(), exact.masked(flags > 0)
+        )
+        second = second._replace(logdet=second.logdet + total(jnp.log1p(-shares)))
         return _nan_unless(is_exact.sum(-1) <= d, in_sequence(first, second))
 
     return lax.cond(is_exact.any(), constrained, lambda first: first, posterior)

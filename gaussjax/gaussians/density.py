@@ -1,10 +1,12 @@
 """The log density of a centred Gaussian."""
 
+import functools
 import math
+import operator
 
 import jax.numpy as jnp
 
-from gaussjax.linalg.arrays import Mask, Scalar, Vector
+from gaussjax.linalg.arrays import Mask, Scalar, Vector, eps
 from gaussjax.structures.factor import Factor
 
 LOG_TWO_PI = math.log(2 * math.pi)
@@ -23,6 +25,17 @@ def deviation(x: Vector, mean: Vector, mask: Mask | None) -> Vector:
 def log_density(quadratic: Scalar | float, logdet: Scalar, dim: Scalar | int) -> Scalar:
     """-(quadratic + logdet + dim log 2 pi) / 2."""
     return -(quadratic + (logdet + dim * LOG_TWO_PI)) / 2
+
+
+def log_sum(*terms: Scalar) -> Scalar:
+    """A sum of logs, or NaN if the rounding of its terms leaves no digit of it or its exponential.
+
+    Its derivatives do not cancel in that way, and stay.
+    """
+    result = functools.reduce(operator.add, terms)
+    rounding = eps(result) * functools.reduce(operator.add, map(jnp.abs, terms))
+    is_lost = rounding > jnp.maximum(jnp.abs(result), 1) / 4
+    return result + jnp.where(is_lost, jnp.nan, 0).astype(result.dtype)
 
 
 def centred_log_prob(x: Vector, covariance: Factor, dim: Scalar | int) -> Scalar:

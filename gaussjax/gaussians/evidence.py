@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool
 
 from gaussjax.linalg.arrays import (
@@ -14,24 +15,25 @@ from gaussjax.linalg.arrays import (
     beside,
     diagonal,
     eps,
+    eye_like,
     matmul,
     matvec,
     nan_unless,
     squared_norm,
+    stacked,
     total,
 )
-from gaussjax.linalg.orthogonal import (
-    Conditional,
-    conditional_root,
-    live_rows,
-)
+from gaussjax.linalg.observation import observe_root
+from gaussjax.linalg.orthogonal import Conditional, conditional_root
+from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.selection import Rows
+from gaussjax.linalg.tangents import for_multiplying, live_rows
+from gaussjax.linalg.triangular import cholesky, solve_lower
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import as_cholesky
+from gaussjax.structures.conversion import as_cholesky, is_structured
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.factor import Factor, TriangularFactor
-from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.structure import Structure
 
@@ -50,9 +52,21 @@ class Evidence(NamedTuple):
         matrix = jnp.where(mask[..., None], self.matrix, 0)
         return Evidence(matrix, self.noise.restrict(mask), jnp.where(mask, self.y, 0))
 
+    def residual(self, x: Vector) -> Vector:
+        """y - H x."""
+        return self.y - matvec(self.matrix, x)
+
     def whitened(self, factor: Factor) -> tuple[Matrix, Vector]:
         """H and y, divided by a root of the noise."""
         return factor.solve(self.matrix), factor.solve(self.y[..., None])[..., 0]
+
+    def misfit(self, x: Vector, solved: Matrix) -> Matrix:
+        """y - H x - R S^-1 (y - H m) as a column, which is zero at the posterior's mean.
+
+        That mean holds rounding of the size of the prior's, m, however little m counts in it. The
+        gain times this takes it out.
+        """
+        return self.residual(x)[..., None] - self.noise.multiply(solved)
 
     def split(self, number: int) -> tuple["Evidence", "Evidence"]:
         """The `number` rows of a diagonal noise that may be zero, and the rest, masked."""
@@ -75,14 +89,33 @@ class Posterior(NamedTuple):
 def is_tall(evidence: Evidence) -> bool:
     """Whether there are many more rows than unknowns, with noise that need not go dense."""
     k, d = evidence.matrix.shape[-2:]
-    noise = evidence.noise.inner if isinstance(evidence.noise, Inverse) else evidence.noise
-    return k > 2 * d + 1 and noise.expansion() is not None
+    return k > 2 * d + 1 and is_structured(evidence.noise)
 
 
 def condition_root(root: Matrix, matrix: Matrix, noise_root: Matrix) -> Conditional:
     """The conditional of x = R z given y. Rows of R beyond H's columns are carried along."""
     loadings = matmul(matrix, root[..., : matrix.shape[-1], :])
     return conditional_root(beside(loadings, noise_root), root)
+
+
+def condition_on(prior: Structure, matrix: Matrix, noise: Structure) -> Conditional:
+    """The conditional of x ~ N(0, `prior`) given y, in O(d^2 k) from a triangular root."""
+    lower = for_multiplying(as_cholesky(prior).root())
+    # A sensor of one coordinate then repeats that row of the root exactly, and cancels it exactly.
+    sizes = lax.stop_gradient(jnp.abs(matrix).max(-1, keepdims=True, initial=0))
+    sizes = jnp.where(sizes == 0, 1, sizes)
+    parts = observe_root(lower, matmul(matrix / sizes, lower), noise.root() / sizes)
+    parts = parts._replace(given=sizes * parts.given)
+    return nan_if_redundant(with_remainders(parts, prior.remainder(), matrix, noise), noise)
+
+
+def with_remainders(
+    parts: Conditional, prior: Remainder, matrix: Matrix, noise: Structure
+) -> Conditional:
+    """With derivatives in those variances of the prior and the noise that are zero."""
+    k, d = matrix.shape[-2:]
+    parts = noise.remainder().add_to_parts(parts, jnp.eye(k + d, k, dtype=matrix.dtype))
+    return prior.add_to_parts(parts, stacked(matrix, eye_like(matrix.mT)))
 
 
 def nan_if_redundant(parts: Conditional, noise: Structure) -> Conditional:
@@ -95,8 +128,11 @@ def exact_rows(noise: Structure) -> Mask:
     """The rows that may have no noise beyond that of the rows before them."""
     if isinstance(noise, Diagonal | LowRank):
         return noise.diag == 0
-    if isinstance(noise, Dense | Cholesky):
-        return ~live_rows(as_cholesky(noise).lower)
+    if isinstance(noise, Cholesky):
+        return ~live_rows(noise.lower)
+    if isinstance(noise, Dense):
+        matrix = lax.stop_gradient(noise.matrix)
+        return ~(diagonal(cholesky(matrix)) ** 2 > 16 * eps(matrix) * diagonal(matrix))
     return jnp.zeros(noise.dim, bool)
 
 
@@ -106,16 +142,19 @@ def has_density(given: Square, noise: Structure) -> Bool[Array, "..."]:
     return ((jnp.abs(diagonal(given)) > rounding) | ~exact_rows(noise)).all(-1)
 
 
-def from_conditional(parts: Conditional, y: Vector) -> Posterior:
+def from_conditional(parts: Conditional, mean: Vector, evidence: Evidence) -> Posterior:
+    """The posterior, for a prior with that `mean`."""
     innovation = TriangularFactor(parts.given)
-    whitened = innovation.solve(y[..., None])[..., 0]
+    whitened = innovation.solve(evidence.residual(mean)[..., None])
+    mean = mean + matmul(parts.cross, whitened)[..., 0]
+    misfit = evidence.misfit(mean, innovation.solve(whitened, transpose=True))
+    given, cross = lax.stop_gradient(parts[:2])
+    mean = mean + matmul(cross, solve_lower(given, misfit))[..., 0]
     covariance = Cholesky.unchecked(parts.rest)
-    return Posterior(
-        matvec(parts.cross, whitened), covariance, squared_norm(whitened), innovation.logdet()
-    )
+    return Posterior(mean, covariance, squared_norm(whitened[..., 0]), innovation.logdet())
 
 
 def in_sequence(first: Posterior, second: Posterior) -> Posterior:
-    """`second` is centred on the mean of `first`."""
+    """`second` has `first` as its prior."""
     quadratic, logdet = first.quadratic + second.quadratic, first.logdet + second.logdet
-    return Posterior(first.mean + second.mean, second.covariance, quadratic, logdet)
+    return Posterior(second.mean, second.covariance, quadratic, logdet)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gaussjax.gaussians import products
-from gaussjax.gaussians.density import centred_log_prob, log_density
+from gaussjax.gaussians.density import centred_log_prob, log_density, log_sum
 from gaussjax.gaussians.gaussian import Gaussian, Update
 from gaussjax.gaussians.moments import sample_moments
 from gaussjax.inputs import (
@@ -21,9 +21,8 @@ from gaussjax.inputs import (
     keeping_known,
     method,
 )
-from gaussjax.linalg.arrays import Scalar, Vector, matvec, total
-from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import add_semidefinite, as_cholesky, as_structure
+from gaussjax.linalg.arrays import Scalar, Vector, matvec, nan_unless, total
+from gaussjax.structures.conversion import add_semidefinite, as_structure, congruence, factorized
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.partition import Indices, Partition, partition_of
 from gaussjax.structures.structure import Structure
@@ -88,7 +87,7 @@ class MomentGaussian(Gaussian):
 
     @compiled()
     def factorize(self) -> Self:
-        return self.unchecked(self.mean, as_cholesky(self.covariance))
+        return self.unchecked(self.mean, factorized(self.covariance))
 
     def _select(self, partition: Partition) -> Self:
         chosen, rest = partition.chosen, partition.rest
@@ -107,8 +106,7 @@ class MomentGaussian(Gaussian):
         else:
             check_matrix("matrix", matrix, columns=self.dim)
             broadcast_batches(self=self.batch_shape, matrix=matrix.shape[:-2])
-            root = self.covariance.root_multiply(matrix.mT, transpose=True).mT
-            mean, covariance = matvec(matrix, self.mean), Cholesky.from_root(root)
+            mean, covariance = matvec(matrix, self.mean), congruence(self.covariance, matrix)
         batch_shape = broadcast_batches(self=self.batch_shape, matrix=matrix.shape[:-2])
         offset = as_vectors("offset", offset, mean.shape[-1], batch_shape)
         return self.unchecked(mean + offset, covariance)
@@ -118,15 +116,19 @@ class MomentGaussian(Gaussian):
         return self.unchecked(self.mean + other.mean, covariance)
 
     def _product(self, other: Gaussian) -> Update:
-        # Working about this mean keeps large means from cancelling.
         if isinstance(other, NaturalGaussian):
+            # Working about this mean keeps large means from cancelling.
             slope = other.shift - other.precision.matvec(self.mean)
             shift, covariance, evidence = products.tilt(self.covariance, slope, other.precision)
-            evidence = evidence + other.log_potential(self.mean)
+            mean, evidence = (
+                self.mean + shift,
+                log_sum(evidence, *other._potential_terms(self.mean)),
+            )
         else:
-            offset = other.mean - self.mean
-            shift, covariance, evidence = products.fuse(self.covariance, offset, other.covariance)
-        return Update(self.unchecked(self.mean + shift, covariance), evidence)
+            mean, covariance, evidence = products.fuse(
+                self.mean, self.covariance, other.mean, other.covariance
+            )
+        return Update(self.unchecked(mean, covariance), evidence)
 
 
 @final
@@ -179,7 +181,11 @@ class NaturalGaussian(Gaussian):
     @property
     @compiled()
     def mean(self) -> Float[Array, "... d"]:
-        return self._batched(self.precision.solve(self.shift), 1)
+        mean = self.precision.solve(self.shift)
+        if isinstance(self.precision, Dense):
+            # A sum of likelihoods rounds K, and that can leave no digit in the mean.
+            mean = nan_unless(self.precision.is_definite()[..., None], mean)
+        return self._batched(mean, 1)
 
     @property
     def covariance(self) -> Structure:
@@ -194,18 +200,17 @@ class NaturalGaussian(Gaussian):
 
     @compiled()
     def factorize(self) -> Self:
-        return self.unchecked(self.shift, as_cholesky(self.precision), self.log_scale)
+        return self.unchecked(self.shift, factorized(self.precision), self.log_scale)
 
     @compiled()
     def log_potential(self, x: Values) -> Float[Array, "..."]:
         """g + h.x - x^T K x / 2."""
-        x = self._vectors("x", x)
-        return self.log_scale + total(x * (self.shift - self.precision.matvec(x) / 2))
+        return log_sum(*self._potential_terms(self._vectors("x", x)))
 
     @compiled()
     def log_integral(self) -> Float[Array, "..."]:
         """g + (h^T K^-1 h - log det K + d log 2 pi) / 2, or NaN unless K is definite."""
-        return self.log_scale + _log_volume(self.shift, self.precision)
+        return log_sum(self.log_scale, _log_volume(self.shift, self.precision))
 
     @compiled()
     def normalize(self) -> Self:
@@ -233,7 +238,8 @@ class NaturalGaussian(Gaussian):
             )
         self._check_partner(other)
         precision = products.add_precisions(self.precision, other.precision)
-        return self.unchecked(self.shift + other.shift, precision, self.log_scale + other.log_scale)
+        log_scale = log_sum(self.log_scale, other.log_scale)
+        return self.unchecked(self.shift + other.shift, precision, log_scale)
 
     @compiled()
     def __truediv__(self, other: "NaturalGaussian") -> Self:
@@ -266,15 +272,18 @@ class NaturalGaussian(Gaussian):
         chosen, rest = partition.chosen, partition.rest
         dropped = rest.take(self.shift)
         moved, precision = self.precision.eliminate(rest, chosen, dropped, semidefinite=False)
-        log_scale = self.log_scale + _log_volume(dropped, self.precision.block(rest, chosen))
+        volume = _log_volume(dropped, self.precision.block(rest, chosen))
+        log_scale = log_sum(self.log_scale, volume)
         return self.unchecked(chosen.take(self.shift) - moved, precision, log_scale)
 
     def _substitute(self, partition: Partition, values: Vector) -> Self:
         chosen, rest = partition.chosen, partition.rest
-        pull = self.precision.matvec(chosen.embed(values, self.dim))
-        potential = total(values * chosen.take(self.shift - pull / 2))
-        precision = self.precision.block(rest, chosen)
-        return self.unchecked(rest.take(self.shift - pull), precision, self.log_scale + potential)
+        x = chosen.embed(values, self.dim)
+        shift = rest.take(self.shift - self.precision.matvec(x))
+        return self.unchecked(shift, self.precision.block(rest, chosen), self.log_potential(x))
+
+    def _potential_terms(self, x: Vector) -> tuple[Scalar, Scalar, Scalar]:
+        return self.log_scale, total(x * self.shift), -self.precision.quadratic(x) / 2
 
     def _product(self, other: Gaussian) -> Update:
         if isinstance(other, NaturalGaussian):

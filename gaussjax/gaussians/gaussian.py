@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gaussjax.gaussians import chi, divergence
+from gaussjax.gaussians import axes, chi, divergence
 from gaussjax.gaussians.density import LOG_TWO_PI, centred_log_prob, count, deviation, log_density
 from gaussjax.gaussians.wasserstein import bures_squared
 from gaussjax.inputs import (
@@ -23,10 +23,12 @@ from gaussjax.inputs import (
     compiled,
     method,
 )
-from gaussjax.linalg.arrays import Vector, nan_unless, safe_sqrt, squared_norm, total
+from gaussjax.linalg.arrays import Vector, nan_unless, squared_norm, total
+from gaussjax.linalg.kinks import length, no_derivative
 from gaussjax.linalg.sampling import standard_normal
-from gaussjax.linalg.spectral import eigh
-from gaussjax.structures.conversion import as_diagonal
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.partition import Indices, Partition, partition_of
 from gaussjax.structures.structure import Structure
 from gaussjax.structures.validation import Validated
@@ -75,7 +77,7 @@ class Gaussian(Validated):
     @compiled()
     def stddev(self) -> Float[Array, "... d"]:
         """The standard deviation of each coordinate."""
-        return safe_sqrt(self.variance)
+        return self._batched(axes.standard_deviations(self.covariance), 1)
 
     @property
     @compiled()
@@ -109,7 +111,7 @@ class Gaussian(Validated):
         """Reparameterised draws m + R z, of shape `sample_shape + batch_shape + (d,)`."""
         shape = (*sample_shape, *self.batch_shape, self.covariance.root_width)  # pyright: ignore
         noise = standard_normal(key, shape, self.dtype)
-        return self.mean + self.covariance.root_multiply(noise[..., None])[..., 0]
+        return self._centre + self.covariance.root_multiply(noise[..., None])[..., 0]
 
     @compiled()
     def whiten(self, x: Values) -> Float[Array, "... d"]:
@@ -121,9 +123,9 @@ class Gaussian(Validated):
     def unwhiten(self, z: Values) -> Float[Array, "... d"]:
         """m + R z, the inverse of `whiten`."""
         z, covariance = self._vectors("z", z)[..., None], self.covariance
-        is_square = covariance.root_width == self.dim
-        apply = covariance.root_multiply if is_square else covariance.factor_out().apply
-        return self.mean + apply(z)[..., 0]
+        if covariance.root_width == self.dim:
+            return self._centre + covariance.root_multiply(z)[..., 0]
+        return self.mean + covariance.factor_out().apply(z)[..., 0]
 
     @compiled()
     def entropy(self) -> Float[Array, "..."]:
@@ -132,15 +134,15 @@ class Gaussian(Validated):
 
     @compiled()
     def mahalanobis(self, x: Values) -> Float[Array, "..."]:
-        """The distance sqrt((x - m)^T S^-1 (x - m))."""
+        """The distance sqrt((x - m)^T S^-1 (x - m)). At m its gradient is 0, its Hessian NaN."""
         offset = self._vectors("x", x) - self.mean
-        return safe_sqrt(self.covariance.factor_out().inverse_quadratic(offset))
+        return length(self.covariance.factor_out().inverse_quadratic(offset), offset)
 
     @compiled()
     def log_mgf(self, t: Values) -> Float[Array, "..."]:
         """log E exp(t.x) = t.m + t^T S t / 2."""
         t = self._vectors("t", t)
-        return total(t * (self.mean + self.covariance.matvec(t) / 2))
+        return total(t * self.mean) + self.covariance.quadratic(t) / 2
 
     @method
     def marginal(self, indices: Indices) -> Self:
@@ -166,6 +168,11 @@ class Gaussian(Validated):
         shift, covariance = moments.covariance.eliminate_masked(
             mask, deviation(x, moments.mean, mask)
         )
+        if isinstance(covariance, Dense | LowRank):
+            # These rows are zero already. Selecting that stops the NaN in their `stddev`'s slope.
+            covariance = covariance.map_leaves(
+                lambda leaf, ndim: jnp.where(mask[..., None] if ndim == 2 else mask, 0, leaf)
+            )
         return moments.unchecked(jnp.where(mask, x, moments.mean + shift), covariance)
 
     @compiled()
@@ -200,7 +207,7 @@ class Gaussian(Validated):
         """-E log other, under self."""
         self._check_partner(other)
         factor = other.covariance.factor_out()
-        spread = divergence.trace_of_solve(factor, self.covariance)
+        spread = divergence.trace_of_solve(self.covariance, other.covariance)
         quadratic = spread + factor.inverse_quadratic(self.mean - other.mean)
         return -log_density(quadratic, factor.logdet(), self.dim)
 
@@ -216,19 +223,17 @@ class Gaussian(Validated):
     def principal_axes(
         self, k: int | None = None
     ) -> tuple[Float[Array, "... k"], Float[Array, "... d k"]]:
-        """The k largest variances, descending, and their unit directions as columns."""
+        """The k largest variances, descending, and their unit directions as columns.
+
+        Equal variances have no axes of their own, and derivatives of those are NaN. Choose a `k`
+        that leaves them out.
+        """
         if (k := self.dim if k is None else as_size("k", k)) > self.dim:
             raise ValueError(f"`k` must lie in [0, {self.dim}], got {k}. Omit it for all axes.")
-        if diagonal := as_diagonal(self.covariance):
-            order = jnp.argsort(-diagonal.diag)[..., :k]
-            variances = jnp.take_along_axis(diagonal.diag, order, -1)
-            axes = jax.nn.one_hot(order, self.dim, dtype=self.dtype).mT
-        else:
-            variances, axes = eigh(self.covariance.to_dense())
-            variances, axes = jnp.maximum(variances[..., :k], 0), axes[..., :k]
+        variances, directions = axes.principal_axes(self.covariance, k)
         # An eigensolver succeeds on any matrix, and would make a bad one look plausible.
         is_valid = jax.lax.stop_gradient(self.to_moment()).is_valid()[..., None]
-        return nan_unless(is_valid, variances), nan_unless(is_valid[..., None], axes)
+        return nan_unless(is_valid, variances), nan_unless(is_valid[..., None], directions)
 
     @compiled()
     def mass_within(self, radius: Values) -> Float[Array, "..."]:
@@ -269,6 +274,13 @@ class Gaussian(Validated):
     def _condition(self, partition: Partition, values: Values) -> Self:
         values = as_vectors("values", values, partition.chosen.size, self.batch_shape)
         return partition.guard(self._substitute(partition, values))
+
+    @property
+    def _centre(self) -> Vector:
+        """The mean, for a draw, whose slope in a variance of zero is infinite."""
+        if isinstance(covariance := self.covariance, Diagonal | LowRank):
+            return self.mean + no_derivative(covariance.diag == 0, covariance.diag)
+        return self.mean
 
     def _vectors(self, name: str, x: Array) -> Vector:
         return as_vectors(name, x, self.dim, self.batch_shape)

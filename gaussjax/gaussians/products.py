@@ -4,7 +4,8 @@ import jax.numpy as jnp
 
 from gaussjax.gaussians.bayes import observe
 from gaussjax.gaussians.density import centred_log_prob
-from gaussjax.gaussians.evidence import Evidence
+from gaussjax.gaussians.evidence import Evidence, Posterior
+from gaussjax.gaussians.zero_variance import with_prior_remainder
 from gaussjax.linalg.arrays import (
     Scalar,
     Vector,
@@ -13,11 +14,13 @@ from gaussjax.linalg.arrays import (
     matmul,
     matvec,
     nan_unless,
+    quotient,
     squared_norm,
     symmetric_part,
     total,
 )
 from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.tangents import for_multiplying
 from gaussjax.linalg.triangular import cholesky
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_diagonal, square_root
@@ -42,31 +45,44 @@ def add_precisions(first: Structure, second: Structure) -> Structure:
     return Dense.unchecked(first.to_dense() + second.to_dense())
 
 
-def fuse(p: Structure, mean: Vector, q: Structure) -> Product:
-    """N(x; 0, P) N(x; mean, Q)."""
+def fuse(a: Vector, p: Structure, b: Vector, q: Structure) -> Product:
+    """N(x; a, P) N(x; b, Q)."""
     if (one := as_diagonal(p)) and (other := as_diagonal(q)):
+        one, other = one.checked(), other.checked()
         both = Diagonal.unchecked(one.diag + other.diag)
-        gain = one.diag / both.diag
-        log_integral = centred_log_prob(mean, both.factor_out(), p.dim)
-        return gain * mean, Diagonal.unchecked(gain * other.diag), log_integral
-    return observe(p, Evidence(jnp.eye(p.dim, dtype=p.dtype), q, mean))
+        to_b, to_a = quotient(one.diag, both.diag), quotient(other.diag, both.diag)
+        # From the nearer mean, so that the other's rounding counts only as much as it does.
+        mean = jnp.where(to_b < to_a, a + to_b * (b - a), b + to_a * (a - b))
+        variances = jnp.where(to_b < to_a, to_a * one.diag, to_b * other.diag)
+        return (
+            mean,
+            Diagonal.unchecked(variances),
+            centred_log_prob(b - a, both.factor_out(), p.dim),
+        )
+    return observe(a, p, Evidence(jnp.eye(p.dim, dtype=p.dtype), q, b))
 
 
 def tilt(p: Structure, shift: Vector, precision: Structure) -> Product:
     """N(x; 0, P) exp(h.x - x^T K x / 2), for singular P and indefinite K too."""
     if (one := as_diagonal(p)) and (other := as_diagonal(precision)):
-        growth = 1 + one.diag * other.diag
+        growth = 1 + one.checked().diag * other.diag
         variance = nan_unless(growth > 0, one.diag / growth)
         mean = variance * shift
         return mean, Diagonal.unchecked(variance), total(mean * shift - jnp.log(growth)) / 2
     # With x = R z, the precision of z is I + R^T K R.
-    root = square_root(p)
+    root = for_multiplying(square_root(p))
     if isinstance(precision, Dense | Diagonal):
         lower = cholesky(eye_like(root) + symmetric_part(matmul(root.mT, precision.multiply(root))))
     else:
-        lower = lower_root(beside(eye_like(root), precision.root_multiply(root, transpose=True).mT))
+        loadings = precision.root_multiply(root, transpose=True).mT
+        lower = lower_root(beside(eye_like(root), loadings), regular=p.dim)
+        lower = precision.remainder().add_to(lower, root.mT, p.dim)
     factor = TriangularFactor(lower)
     root = factor.solve(root.mT).mT
     whitened = matvec(root.mT, shift)
-    log_integral = (squared_norm(whitened) - factor.logdet()) / 2
-    return matvec(root, whitened), Cholesky.from_root(root), log_integral
+    product = Posterior(matvec(root, whitened), p, -squared_norm(whitened), factor.logdet())
+    product, remainder = with_prior_remainder(
+        product, root, p.remainder(), eye_like(root), precision.to_dense(), shift
+    )
+    covariance = Cholesky.unchecked(remainder.add_to(lower_root(root)))
+    return product.mean, covariance, -(product.quadratic + product.logdet) / 2

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from gaussjax.linalg.memory import computed_once, materialize
 from gaussjax.linalg.primitive import Kernel, Target
 from gaussjax.linalg.product import Matrix, matmul
+from gaussjax.promotion import custom_jvp
 
 Square = Float[Array, "... d d"]
 Vector = Float[Array, "... d"]
@@ -71,7 +72,7 @@ def transposed(a: Matrix) -> Matrix:
     return computed_once(a.mT) if min(a.shape[-2:]) > 1 else a.mT
 
 
-@jax.custom_jvp
+@custom_jvp
 def row_products(a: Matrix, b: Matrix) -> Matrix:
     """A B^T, whose cotangents are computed in the layout of A and B."""
     return matmul(a, b.mT)
@@ -130,7 +131,8 @@ def mirrored(a: Square) -> Square:
 
 def symmetric_part(a: Square) -> Square:
     """(A + A^T) / 2."""
-    return (a + mirrored(a)) / 2
+    # Halving first keeps the sum in range.
+    return a / 2 + mirrored(a) / 2
 
 
 def safe_sqrt(x: Array) -> Array:
@@ -138,7 +140,7 @@ def safe_sqrt(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-@jax.custom_jvp
+@custom_jvp
 def quotient(a: Array | float, b: Array) -> Array:
     """a / b. JAX's own derivative squares b, which leaves the range of float32 for a variance."""
     return a / b

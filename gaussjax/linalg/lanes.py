@@ -102,6 +102,24 @@ def gram_schmidt_unrolled(root: Lanes, keep: Callable[[Array], Array]) -> tuple[
     return jnp.stack(columns, 1) * scales, jnp.stack(basis)
 
 
+def identity_for(rows: Lanes) -> Lanes:
+    """The identity with as many rows, and the same batch."""
+    d = len(rows)
+    identity = jnp.eye(d, dtype=rows.dtype).reshape(d, d, *[1] * (rows.ndim - 2))
+    return identity + jnp.zeros_like(rows[:, :1])
+
+
+def product(a: Lanes, b: Lanes) -> Lanes:
+    """A B."""
+    return (a[:, :, None] * b[None]).sum(1)
+
+
+def has_small_pivot(lower: Lanes, share: float) -> Array:
+    """Whether any pivot that is not zero is under `share` of an entry in its row."""
+    tests = ((row[j] > 0) & (row[j] < share * jnp.abs(row)) for j, row in enumerate(lower))
+    return functools.reduce(jnp.logical_or, tests).any()
+
+
 def gram_schmidt(root: Lanes) -> tuple[Lanes, Lanes]:
     """L and Q with R = L Q, by modified Gram-Schmidt. A zero pivot leaves a zero row in Q."""
     scales = _row_scales(root)
@@ -145,7 +163,6 @@ def householder(root: Lanes) -> Lanes:
 def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:
     """The inverse of any square matrix, and a row of pivots whose product is its determinant."""
     d = len(matrix)
-    identity = jnp.eye(d, dtype=matrix.dtype).reshape(d, d, *[1] * (matrix.ndim - 2))
 
     def step(j: Array, state: tuple[Lanes, Array]) -> tuple[Lanes, Array]:
         rows, pivots = state
@@ -159,6 +176,6 @@ def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:
         rows = rows - lax.dynamic_index_in_dim(rows, j, 1) * (chosen / pivot)
         return _put(rows, chosen / pivot, j), _put(pivots, jnp.where(best == j, pivot, -pivot), j)
 
-    rows = jnp.concatenate([matrix, identity + jnp.zeros_like(matrix)], axis=1)
+    rows = jnp.concatenate([matrix, identity_for(matrix)], axis=1)
     rows, pivots = loop(d, step, (rows, jnp.zeros_like(matrix[0])))
     return rows[:, d:], pivots[None]

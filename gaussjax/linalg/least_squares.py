@@ -3,22 +3,19 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float
 
 from gaussjax.linalg.arrays import (
     Matrix,
     Scalar,
     Square,
     Vector,
-    eps,
     eye_like,
     gram,
     matvec,
     squared_norm,
 )
 from gaussjax.linalg.orthogonal import decompose
-from gaussjax.linalg.triangular import invert_lower, solve_lower
+from gaussjax.linalg.triangular import solve_lower
 
 
 class Solution(NamedTuple):
@@ -29,25 +26,31 @@ class Solution(NamedTuple):
     lower: Square
 
 
-def least_squares(design: Matrix, targets: Float[Array, "... n"]) -> Solution:
-    """Solves for a design A of full column rank."""
-    lower, basis = decompose(design.mT, regular=design.shape[-1])
-    # The basis is only nearly orthonormal. This solve projects on its rows one after another,
-    # as Gram-Schmidt would have, which makes the answer as accurate as Householder's.
-    overlaps = jnp.tril(gram(basis), -1) + eye_like(lower)
-    scores = solve_lower(overlaps, matvec(basis, targets)[..., None])
-    residual = targets - matvec(basis.mT, scores[..., 0])
-    return Solution(
-        solve_lower(lower, scores, transpose=True)[..., 0], squared_norm(residual), lower
-    )
+class LeastSquares:
+    """A design A of full column rank, factorised as A^T = L Q."""
+
+    def __init__(self, design: Matrix):
+        self.lower, self._basis = decompose(design.mT, regular=design.shape[-1])
+        # The basis is only nearly orthonormal. A solve with this projects on its rows one after
+        # another, as Gram-Schmidt would have, which makes answers as accurate as Householder's.
+        self._overlaps = jnp.tril(gram(self._basis), -1) + eye_like(self.lower)
+
+    def _project(self, targets: Vector) -> tuple[Matrix, Vector]:
+        scores = solve_lower(self._overlaps, matvec(self._basis, targets)[..., None])
+        return scores, targets - matvec(self._basis.mT, scores[..., 0])
+
+    def correction(self, residual: Vector) -> Vector:
+        """The change in x that fits a `residual`."""
+        return solve_lower(self.lower, self._project(residual)[0], transpose=True)[..., 0]
+
+    def solve(self, targets: Vector) -> Solution:
+        """In two rounds, as the first residual holds rounding of the size of the targets."""
+        first, residual = self._project(targets)
+        second, residual = self._project(residual)
+        x = solve_lower(self.lower, first + second, transpose=True)[..., 0]
+        return Solution(x, squared_norm(residual), self.lower)
 
 
-def has_full_rank(lower: Square, rows: int | Array, squared: bool = False) -> Bool[Array, "..."]:
-    """Whether the columns behind L L^T = A^T A are independent, beyond the rounding of `rows` rows.
-
-    If A^T A itself was formed, that rounding is `squared`: L holds half as many digits.
-    """
-    lower = lax.stop_gradient(lower)
-    unit_rows = lower / jnp.abs(lower).max(-1, keepdims=True, initial=0)
-    amplification = jnp.abs(invert_lower(unit_rows)).max((-2, -1), initial=0)
-    return amplification ** (2 if squared else 1) * (4 * eps(lower) * (2 + rows**0.5)) < 1
+def least_squares(design: Matrix, targets: Vector) -> Solution:
+    """Solves for a design of full column rank."""
+    return LeastSquares(design).solve(targets)

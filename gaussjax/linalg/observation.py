@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from gaussjax.linalg import givens
 from gaussjax.linalg.arrays import (
+    Mask,
     Matrix,
     Square,
     beside,
@@ -13,11 +14,22 @@ from gaussjax.linalg.arrays import (
     lower_blocks,
     matmul,
     padded,
+    squared_norm,
 )
 from gaussjax.linalg.lanes import loop
-from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root, rotation
+from gaussjax.linalg.orthogonal import (
+    Conditional,
+    conditional_root,
+    lower_root,
+    orthogonalize_slowly,
+    rotation,
+)
 from gaussjax.linalg.panels import is_direct, sweep
-from gaussjax.linalg.primitive import Kernel, Target, with_batch_of
+from gaussjax.linalg.primitive import Kernel, Target, redone, shortcut, with_batch_of
+from gaussjax.linalg.tangents import has_short_column, is_all_live
+
+# A standard deviation may shrink by this factor before a sweep over the columns is not trusted.
+_MOST_SHRINKAGE = 128
 
 
 def observe_root(
@@ -25,13 +37,15 @@ def observe_root(
 ) -> Conditional:
     """The conditional of x = L z given y = F z + N e, for standard normal z and e."""
     if loadings.size == 0 or noise_root.size == 0:
-        return _by_reflections(loadings, noise_root, lower)
+        return _at_once(loadings, noise_root, lower)
     return Conditional(*_observe(loadings, noise_root, lower))
 
 
-def _by_reflections(loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
-    if is_direct(*loadings.mT.shape[-2:]):
-        return conditional_root(beside(loadings, noise_root), lower)
+def _at_once(loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
+    return conditional_root(beside(loadings, noise_root), lower)
+
+
+def _by_panels(loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
     cross, given = jnp.zeros_like(loadings.mT), lower_root(noise_root)
     # From the last panel to the first, so that no column gains entries above its diagonal.
     rest, cross, _, given = sweep(_explain, lower, cross, loadings, given, reverse=True)
@@ -40,8 +54,29 @@ def _by_reflections(loadings: Matrix, noise_root: Matrix, lower: Square) -> Cond
 
 def _by_shape(target: Target, loadings: Matrix, noise_root: Matrix, lower: Square) -> Conditional:
     k, d = loadings.shape[-2:]
-    if not givens.are_faster(target, lower, k):
-        return _by_reflections(loadings, noise_root, lower)
+    if givens.are_faster(target, lower, k):
+        parts = _by_rotations(target, loadings, noise_root, lower)
+    elif is_direct(d, k):
+        return _at_once(loadings, noise_root, lower)
+    else:
+        parts = _by_panels(loadings, noise_root, lower)
+
+    def again() -> Conditional:
+        joint = lower_blocks([[loadings, noise_root], [lower]])
+        return Conditional.split(orthogonalize_slowly(target, joint)[0], k)
+
+    return redone(~_keeps_its_digits(parts).all(), again, parts)
+
+
+def _keeps_its_digits(parts: Conditional) -> Mask:
+    """Each row of the result holds rounding of the size that it had, and may be far shorter."""
+    return ~(squared_norm(parts.cross) > _MOST_SHRINKAGE**2 * squared_norm(parts.rest))
+
+
+def _by_rotations(
+    target: Target, loadings: Matrix, noise_root: Matrix, lower: Square
+) -> Conditional:
+    k, d = loadings.shape[-2:]
     joint = lower_blocks([[loadings, lower_root(noise_root)], [lower]])
     joint = loop(k, lambda row, joint: givens.clear_row(target, row, k, joint), joint)
     signs = jnp.where(diagonal(lower) < 0, -1, 1).astype(lower.dtype)[..., None, :]
@@ -54,7 +89,19 @@ def _observed_like(loadings: Matrix, noise_root: Matrix, lower: Square) -> list[
 
 
 _observe = Kernel("observe", _by_shape, _observed_like)
-_observe.differentiate_as(lambda *matrices: list(_by_reflections(*matrices)))
+
+
+@_observe.differentiate_as
+def _differentiably(loadings: Matrix, noise_root: Matrix, lower: Square) -> list[Array]:
+    def at_once() -> list[Array]:
+        return list(_at_once(loadings, noise_root, lower))
+
+    if is_direct(*loadings.mT.shape[-2:]):
+        return at_once()
+    # Panels assume triangular tangents, in the factor and the result.
+    parts = _by_panels(loadings, noise_root, lower)
+    is_plain = is_all_live(lower) & is_all_live(parts.rest) & ~has_short_column(lower).any((-2, -1))
+    return shortcut(is_plain & _keeps_its_digits(parts).all(-1), lambda: list(parts), at_once)
 
 
 def _explain(

@@ -1,20 +1,18 @@
 """Triangular roots by orthogonal transformations, which never form or subtract covariances."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from gaussjax.inputs import Values, check_matrix, compiled
 from gaussjax.linalg import lanes, loops
 from gaussjax.linalg.arrays import (
-    Mask,
     Matrix,
     Square,
-    beside,
     diagonal,
     eps,
     eye_like,
@@ -22,13 +20,18 @@ from gaussjax.linalg.arrays import (
     lower_blocks,
     matmul,
     padded,
-    squared_norm,
-    symmetric_part,
 )
-from gaussjax.linalg.memory import computed_once, materialize
-from gaussjax.linalg.primitive import Kernel, Target
+from gaussjax.linalg.kinks import no_second_derivative
+from gaussjax.linalg.memory import materialize
+from gaussjax.linalg.primitive import Kernel, Target, redone, with_batch_of, with_type_of
 from gaussjax.linalg.schedule import avoids_library, batch_size, in_lanes, in_library
-from gaussjax.linalg.triangular import cholesky_tangent, factorize, solve_lower
+from gaussjax.linalg.tangents import live_rows, solve_live, spin, steady_rows
+from gaussjax.linalg.triangular import solve_lower
+
+# Each pass finds pivots that are smaller by a factor of eps.
+_PASSES = 3
+# LAPACK adds the terms of a product in order, so longer rows are triangularised in pieces.
+_LONGEST_ROW = 2**13
 
 
 @compiled()
@@ -38,12 +41,27 @@ def triangularize(root: Values) -> Float[Array, "... d d"]:
     `root` is d x m, of any rank. Functions of L L^T get right gradients at any rank. O(d^2 m).
     """
     check_matrix("root", root)
-    return lower_root(root)
+    return root_of_gram(root)
 
 
-def lower_root(root: Matrix) -> Square:
-    """`triangularize`, for arrays that need no check."""
-    return decompose(root)[0]
+def root_of_gram(root: Matrix) -> Square:
+    """`triangularize`, for arrays that need no check.
+
+    If L and R could both gain rank, R R^T has a curvature that L cannot show, so L's is NaN.
+    """
+    lower = lower_root(root)
+    if root.size == 0:
+        return lower
+    fixed = lax.stop_gradient(lower)
+    rank = steady_rows(fixed, live_rows(fixed)).sum(-1)
+    return lower + no_second_derivative(rank < min(root.shape[-2:]), root)
+
+
+def lower_root(root: Matrix, regular: int | Array = 0) -> Square:
+    """`root_of_gram`, where no change in the input can raise the rank."""
+    if root.size == 0:
+        return gram(root)
+    return _decompose(jnp.asarray(regular, root.dtype)[..., None, None], root, count=1)[0]
 
 
 def decompose(root: Matrix, regular: int | Array = 0) -> tuple[Square, Matrix]:
@@ -53,7 +71,7 @@ def decompose(root: Matrix, regular: int | Array = 0) -> tuple[Square, Matrix]:
     """
     if root.size == 0:
         return matmul(root, root.mT), root
-    lower, basis = _decompose(jnp.asarray(regular, root.dtype)[..., None, None], root)
+    lower, basis = _decompose(jnp.asarray(regular, root.dtype)[..., None, None], root, count=2)
     return lower, basis
 
 
@@ -72,16 +90,15 @@ class Conditional(NamedTuple):
         """Cuts a joint root after its first `k` coordinates."""
         return cls(lower[..., :k, :k], lower[..., k:, :k], lower[..., k:, k:])
 
+    def joined(self) -> Square:
+        """The inverse of `split`."""
+        return lower_blocks([[self.given], [self.cross, self.rest]])
+
 
 def conditional_root(given: Matrix, other: Matrix) -> Conditional:
     """Triangularises the joint root [given; other], whose `given` rows are independent."""
     k = given.shape[-2]
-    return Conditional.split(decompose(lower_blocks([[given], [other]]), regular=k)[0], k)
-
-
-def capacitance_root(rows: Matrix) -> Square:
-    """The triangular root of I + R R^T, for a very wide R."""
-    return _capacitance_root(rows)[0] if rows.size else eye_like(rows) + gram(rows)
+    return Conditional.split(lower_root(lower_blocks([[given], [other]]), regular=k), k)
 
 
 def rotation(root: Matrix) -> Square:
@@ -89,43 +106,94 @@ def rotation(root: Matrix) -> Square:
     return _rotation(root)[0]
 
 
-def live_rows(lower: Square, regular: int | Array = 0) -> Mask:
-    """Rows whose pivot is more than rounding, each judged against its own row.
+def orthogonalize(target: Target, root: Matrix, count: int = 2) -> list[Array]:
+    """The first `count` results of `decompose`.
 
-    Keeping a tangent triangular divides by the pivots, so the other rows are left as they come.
+    A pass leaves rounding of eps times each row, partly along the rows before it. That inflates a
+    pivot by its square, which counts once the pivot is under sqrt(eps) of its row.
     """
-    pivots = jnp.abs(diagonal(lower))
-    is_regular = np.arange(lower.shape[-1]) < regular
-    ratios = (
-        jnp.where(is_regular[..., None, :], 0, lower) / jnp.where(pivots == 0, 1, pivots)[..., None]
-    )
-    is_live = (pivots > 0) & (computed_once(squared_norm(ratios)) < eps(lower) ** (-4 / 3))
-    return is_live | is_regular
+    share = eps(root) ** 0.5
+
+    def checked_in_lanes(root: lanes.Lanes) -> list[Array]:
+        def again() -> list[Array]:
+            # In lanes too: a transpose here would set the layout of the common path.
+            steps = lanes.gram_schmidt, lanes.product, lanes.has_small_pivot
+            return _in_passes(*steps, lanes.identity_for(root), root)[:count]
+
+        lower, basis = _unrolled(target, root)
+        return redone(lanes.has_small_pivot(lower, share), again, [lower, basis][:count])
+
+    if root.shape[-2] == 1:
+        return one_pass(target, root)[:count]
+    if _unrolls(target, root):
+        return list(in_lanes(target, checked_in_lanes, root))
+    first = one_pass(target, root)[:count]
+    is_needed = _has_cancelled(first[0], share)
+    return redone(is_needed, lambda: orthogonalize_slowly(target, root)[:count], first)
 
 
-def _regularized(lower: Square, live: Mask) -> Square:
-    return jnp.where(live[..., None], lower, jnp.eye(lower.shape[-1], dtype=lower.dtype))
+def orthogonalize_slowly(target: Target, root: Matrix) -> list[Array]:
+    """`orthogonalize` for rare branches, in the least code. It makes at least two passes."""
+    steps = functools.partial(one_pass, target, compact=True), matmul, _has_cancelled
+    return _in_passes(*steps, with_batch_of(eye_like(root), root), root)
 
 
-def _spin(lower: Square, change: Matrix, live: Mask) -> Square:
-    """The skew W for which live rows of `change - [L, 0] W` are lower triangular."""
-    upper = jnp.triu(
-        solve_lower(_regularized(lower, live), jnp.where(live[..., None], change, 0)), 1
-    )
-    upper = padded(upper.mT, after=change.shape[-1] - change.shape[-2]).mT
-    return upper - upper.mT
+def _in_passes(
+    one: Callable, multiply: Callable, has_cancelled: Callable, identity: Array, root: Array
+) -> list[Array]:
+    """Each pass after the first is over the basis, until one changes its lengths little."""
+
+    def repeat(state: tuple) -> tuple:
+        count, _, lower, basis = state
+        correction, basis = one(basis)
+        return count + 1, has_cancelled(correction, 1 / 2), multiply(lower, correction), basis
+
+    def goes_on(state: tuple) -> Array:
+        return (state[0] < 2) | (state[0] < _PASSES) & state[1]
+
+    start = *(with_type_of(each, root) for each in (jnp.int32(0), jnp.bool(True))), identity, root
+    return list(lax.while_loop(goes_on, repeat, start)[2:])
 
 
-def straightened(lower: Square, change: Square) -> Square:
-    """A change to L with the same effect on L L^T, and triangular on live rows."""
-    return change - matmul(lower, _spin(lower, change, live_rows(lower)))
+def _has_cancelled(lower: Square, share: float) -> Bool[Array, ""]:
+    pivots = diagonal(lower)[..., None]
+    return ((pivots > 0) & (pivots < share * jnp.abs(lower))).any()
 
 
-def orthogonalize(target: Target, root: Matrix) -> list[Array]:
-    """The implementation of `decompose`."""
-    d = root.shape[-2]
+def one_pass(target: Target, root: Matrix, compact: bool = False) -> list[Array]:
+    """Modified Gram-Schmidt. The `compact` form is the quickest to compile."""
+    if _suits_loops(target, root):
+        return list(loops.gram_schmidt(root))
+    if _unrolls(target, root) and not compact:
+        return list(in_lanes(target, functools.partial(_unrolled, target), root))
+    if _suits_lanes(target, root):
+        return list(in_lanes(target, lanes.gram_schmidt, root))
+    return _by_reflections(target, root)
 
-    def large(root: Matrix) -> list[Array]:
+
+def _suits_loops(target: Target, root: Matrix) -> bool:
+    d, width = root.shape[-2:]
+    return target.cpu and batch_size(root) == 1 and 4 < d <= 12 and width <= 20
+
+
+def _suits_lanes(target: Target, root: Matrix) -> bool:
+    return avoids_library(target, root, 16, 12) and (target.partitioned or root.shape[-1] <= 256)
+
+
+def _unrolls(target: Target, root: Matrix) -> bool:
+    d, width = root.shape[-2:]
+    is_small = d <= 4 or not target.cpu or (d <= 12 and batch_size(root) >= 256)
+    return is_small and width <= 32 and _suits_lanes(target, root)
+
+
+def _unrolled(target: Target, root: lanes.Lanes) -> tuple[lanes.Lanes, lanes.Lanes]:
+    return lanes.gram_schmidt_unrolled(root, functools.partial(materialize, target))
+
+
+def _by_reflections(target: Target, root: Matrix) -> list[Array]:
+    d, width = root.shape[-2:]
+
+    def reflect(root: Matrix) -> list[Array]:
         # Householder QR of [0; R^T] is Gram-Schmidt on R: small entries keep their relative
         # accuracy in any column order, and the reflectors are the basis.
         packed, _ = jnp.linalg.qr(padded(root, before=d).mT, mode="raw")
@@ -133,18 +201,18 @@ def orthogonalize(target: Target, root: Matrix) -> list[Array]:
         signs = jnp.sign(diagonal(lower))
         return [lower * signs[..., None, :], -signs[..., None] * packed[..., d:]]
 
-    unrolls = root.shape[-1] <= 32 and (
-        d <= 4 or not target.cpu or (d <= 12 and batch_size(root) >= 256)
-    )
-    unrolled = functools.partial(
-        lanes.gram_schmidt_unrolled, keep=functools.partial(materialize, target)
-    )
-    if target.cpu and batch_size(root) == 1 and 4 < d <= 12 and root.shape[-1] <= 20:
-        return list(loops.gram_schmidt(root))
-    small = unrolled if unrolls else lanes.gram_schmidt
-    if avoids_library(target, root, 16, 12) and (target.partitioned or root.shape[-1] <= 256):
-        return list(in_lanes(target, small, root))
-    return list(in_library(target, large, root))
+    if (count := -(-width // max(_LONGEST_ROW, 8 * d))) == 1:
+        return list(in_library(target, reflect, root))
+
+    def pieces(x: Matrix) -> Matrix:
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], count, -1), -2, -3)
+
+    def whole(x: Matrix) -> Matrix:
+        return jnp.moveaxis(x, -3, -2).reshape(*root.shape[:-1], -1)
+
+    lowers, bases = in_library(target, reflect, pieces(padded(root, after=-width % count)))
+    lower, weights = _by_reflections(target, whole(lowers))
+    return [lower, whole(matmul(pieces(weights), bases))[..., :width]]
 
 
 def _rotate(target: Target, root: Matrix) -> list[Array]:
@@ -157,56 +225,36 @@ def _rotate(target: Target, root: Matrix) -> list[Array]:
     return [jnp.where(padded(pivots, after=width - d) < 0, -transform, transform)]
 
 
-def _find_capacitance_root(target: Target, rows: Matrix) -> list[Array]:
-    matrix = eye_like(rows) + gram(rows)
-    lower = factorize(target, matrix)
-    # Beside long rows that are nearly parallel, the product rounds the identity away.
-    is_sound = (diagonal(lower) ** 2 > eps(rows) ** 0.5 * diagonal(matrix)).all(-1)
-
-    def without_the_product(lower: Square) -> Square:
-        # In two steps, since appending to a sharded axis would gather it.
-        careful = orthogonalize(target, beside(orthogonalize(target, rows)[0], eye_like(rows)))[0]
-        return jnp.where(is_sound[..., None, None], lower, careful)
-
-    return [lax.cond(is_sound.all(), lambda lower: lower, without_the_product, lower)]
-
-
 def _square_like(root: Matrix, size: int) -> Square:
     return jnp.broadcast_to(root[..., :1, :1], (*root.shape[:-2], size, size))
 
 
 _decompose = Kernel(
     "decompose",
-    lambda target, regular, root: orthogonalize(target, root),
-    lambda regular, root: [_square_like(root, root.shape[-2]), root],
+    lambda target, regular, root, count: orthogonalize(target, root, count),
+    lambda regular, root, count: [_square_like(root, root.shape[-2]), root][:count],
 )
 _rotation = Kernel("rotation", _rotate, lambda root: [_square_like(root, root.shape[-1])])
-_capacitance_root = Kernel(
-    "capacitance_root", _find_capacitance_root, lambda rows: [_square_like(rows, rows.shape[-2])]
-)
-
-
-@_capacitance_root.defjvp
-def _capacitance_root_jvp(rows: Matrix, tangent: Matrix) -> tuple[list[Array], list[Array]]:
-    lower = capacitance_root(rows)
-    return [lower], [cholesky_tangent(lower, 2 * symmetric_part(matmul(tangent, rows.mT)))]
 
 
 @_decompose.defjvp
-def _decompose_jvp(regular: Array, root: Matrix, _: None, tangent: Matrix) -> tuple:
-    lower, basis = _decompose(regular, root)
+def _decompose_jvp(regular: Array, root: Matrix, _: None, tangent: Matrix, count: int) -> tuple:
+    """From R = L Q, dL = dR Q^T - L W for a skew W, which is chosen to keep dL triangular."""
+    lower, basis = _decompose(regular, root, count=2)
     live = live_rows(lower, regular[..., 0])
     # The basis is orthonormal only to eps * cond, so project out one row after another.
     overlaps = jnp.tril(gram(basis), -1) + eye_like(lower)
     change = solve_lower(overlaps, matmul(basis, tangent.mT)).mT
-    dlower = change - matmul(lower, _spin(lower, change, live))
-    unexplained = jnp.where(live[..., None], tangent - matmul(dlower, basis), 0)
-    return [lower, basis], [dlower, solve_lower(_regularized(lower, live), unexplained)]
+    dlower = change - matmul(lower, spin(lower, change, live))
+    if count == 1:
+        return [lower], [dlower]
+    dbasis = solve_live(lower, tangent - matmul(dlower, basis), steady_rows(lower, live))
+    return [lower, basis], [dlower, dbasis]
 
 
 @_rotation.defjvp
 def _rotation_jvp(root: Matrix, tangent: Matrix) -> tuple[list[Array], list[Array]]:
     transform = rotation(root)
     lower = jnp.tril(matmul(root, transform[..., : root.shape[-2]]))
-    spin = _spin(lower, matmul(tangent, transform), live_rows(lower))
-    return [transform], [-matmul(transform, spin)]
+    turn = spin(lower, matmul(tangent, transform), live_rows(lower))
+    return [transform], [-matmul(transform, turn)]

@@ -15,6 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from gaussjax.promotion import standard_promotion
+
 # The oldest supported jaxlib, whose CPU runtime has traps that later ones do not.
 OLD_JAXLIB = jax.__version_info__ < (0, 11)
 
@@ -53,10 +55,12 @@ class Kernel:
                 return _jitted(primitive, tuple(options.items()))(*matrices)
 
         @primitive.def_abstract_eval
+        @standard_promotion()
         def result_types(*types: Any, **options: Any) -> Sequence[Any]:
             # Tracing ordinary operations carries shardings and varying mesh axes along.
             return jax.make_jaxpr(functools.partial(results_like, **options))(*types).out_avals
 
+        @standard_promotion()
         def batch(axis: Any, matrices: Sequence[Array], dims: Sequence[Any], **options: Any) -> Any:
             if all(dim is None for dim in dims):
                 results = self(*matrices, **options)
@@ -75,16 +79,19 @@ class Kernel:
             else:
                 partitioned = axes.num_devices > 1
             function = functools.partial(implementation, Target(cpu, partitioned), **options)
+            function = standard_promotion()(function)
             return mlir.lower_fun(lambda *matrices: list(function(*matrices)))(context, *values)
 
         batching.fancy_primitive_batchers[primitive] = batch
         mlir.register_lowering(primitive, functools.partial(lower, cpu=False))
         mlir.register_lowering(primitive, functools.partial(lower, cpu=True), platform="cpu")
 
+    @standard_promotion()
     def __call__(self, *matrices: Array, **options: Any) -> Sequence[Array]:
         ndim = max(matrix.ndim for matrix in matrices)
         *first, last = (jax.lax.broadcast_to_rank(matrix, ndim) for matrix in matrices)
-        last = with_batch_of(last, *first) if self._spread else last
+        if self._spread:
+            *first, last = of_one_type([*first, with_batch_of(last, *first)])
         return self.primitive.bind(*first, last, **options)
 
     def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,6 +100,7 @@ class Kernel:
         A tangent known to be zero is None, on the way in and on the way out.
         """
 
+        @standard_promotion()
         def jvp(matrices: Sequence[Array], tangents: Sequence[Any], **options: Any) -> Any:
             known = [None if isinstance(each, ad.Zero) else each for each in tangents]
             results, derivatives = rule(*matrices, *known, **options)
@@ -119,9 +127,14 @@ class Kernel:
     def deflinear(self, transpose: Callable[[Array, tuple[int, ...]], Array]) -> None:
         """Declares one operand, in which it is linear, with `transpose(cotangent, its shape)`."""
         self.defjvp(lambda x, tangent: (self(x), self(tangent)))
-        ad.primitive_transposes[self.primitive] = lambda cotangents, x: [
-            transpose(ad.instantiate_zeros(cotangents[0]), x.aval.shape)
-        ]
+        self.deftranspose(
+            lambda cotangents, x: [transpose(ad.instantiate_zeros(cotangents[0]), x.aval.shape)]
+        )
+
+    def deftranspose(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Registers `rule(cotangents, *operands, **options)`, giving each operand's cotangent."""
+        ad.primitive_transposes[self.primitive] = standard_promotion()(rule)
+        return rule
 
 
 def with_batch_of(x: Array, *others: Array) -> Array:
@@ -135,6 +148,16 @@ def with_type_of(x: Array, other: Array) -> Array:
     """`x`, varying over the mesh axes that `other` varies over inside `shard_map`."""
     missing = jax.typeof(other).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
     return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
+def of_one_type(tree: Any) -> Any:
+    """`tree`, with every leaf varying over the mesh axes that any does inside `shard_map`.
+
+    The gradient of a shared value is summed over devices where it meets a varying one. That must
+    not happen inside a `shortcut`, since devices that took the other branch would never join in.
+    """
+    leaves = jax.tree.leaves(tree)
+    return jax.tree.map(lambda leaf: functools.reduce(with_type_of, leaves, leaf), tree)
 
 
 def with_tangent(name: str, rule: Callable[[Array, Array], Array]) -> Callable[[Array], Array]:
@@ -173,3 +196,13 @@ def shortcut(is_safe: Array, fast: Callable[[], Any], careful: Callable[[], Any]
     """`fast()` if the whole batch `is_safe`, else `careful()`. Only one runs, under `vmap` too."""
     # Without the checkpoint, a gradient would store zeros for all that `careful` might have kept.
     return jax.lax.cond(everywhere(is_safe), fast, jax.checkpoint(careful))
+
+
+def redone(is_needed: Array, again: Callable[[], Any], result: Any) -> Any:
+    """`again()` if it `is_needed`, else `result`, which a `cond` would copy."""
+
+    def step(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        # Reading the flag keeps the compiler from moving `again` out of the loop.
+        return jnp.zeros_like(state[0]), jax.lax.cond(state[0], again, lambda: state[1])
+
+    return jax.lax.while_loop(lambda state: state[0], step, (is_needed, result))[1]

@@ -112,7 +112,7 @@ def _summed_product(x: Matrix, y: Matrix, shape: tuple[int, ...]) -> Matrix:
     return matmul(folded(x).mT, folded(y)).reshape(shape)
 
 
-ad.primitive_transposes[_product.primitive] = _transpose
+_product.deftranspose(_transpose)
 
 
 @_product.defjvp

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
-from gaussjax.inputs import Shape, check_key
+from gaussjax.inputs import THREEFRY, Shape, check_key
 from gaussjax.linalg.memory import materialize
 from gaussjax.linalg.primitive import Kernel, Target
 
@@ -33,14 +33,23 @@ _FEW_DRAWS = 32
 def standard_normal(key: PRNGKeyArray, shape: Shape, dtype: np.dtype) -> Float[Array, "..."]:
     """Independent draws from N(0, 1).
 
-    In float32 these come from JAX's default generator, written out so that it fuses into one
-    pass: on a CPU, `jax.random.normal` runs it as a loop over whole arrays, several times slower.
+    They are those of `jax.random.normal`, to rounding. For float32 and JAX's default generator it
+    is written out so that it fuses into one pass: on a CPU, JAX runs it as a loop over whole
+    arrays, several times slower.
     """
     check_key(key)
-    seed, size = jax.random.key_data(key), math.prod(shape)
-    if dtype != np.float32 or seed.shape != (2,) or size >= 2**32:
+    size = math.prod(shape)
+    if dtype != np.float32 or size >= 2**32 or not _is_default_generator(key):
         return jax.random.normal(key, shape, dtype)
+    seed = jax.random.key_data(key)
+    # Reading a key's data does not mark it as used for `jax.debug_key_reuse`. An idle draw does.
+    jax.random.bits(key, (0,), np.uint32)
     return _noise(seed[None], size=size)[0].reshape(shape) if size else jnp.zeros(shape, dtype)
+
+
+def _is_default_generator(key: PRNGKeyArray) -> bool:
+    is_partitionable = jax.config.jax_threefry_partitionable  # pyright: ignore[reportAttributeAccessIssue]
+    return is_partitionable and jax.random.key_impl(key) == THREEFRY
 
 
 def _draw(target: Target, seed: UInt32[Array, "... 1 2"], size: int) -> list[Array]:

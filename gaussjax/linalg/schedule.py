@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxlib.version import __version_info__ as jaxlib_version
 from jaxtyping import Array
 
 from gaussjax.linalg.arrays import Matrix, broadcast_matrices
 from gaussjax.linalg.memory import materialize
-from gaussjax.linalg.primitive import OLD_JAXLIB, Target
+from gaussjax.linalg.primitive import Target
 
 Routine = Callable[..., Sequence[Array]]
 
-# In this jaxlib a batched LAPACK call blocks a pool thread while it waits for the others, so
+# In these jaxlibs a batched LAPACK call blocks a pool thread while it waits for the others, so
 # independent calls can block them all.
-LAPACK_BATCHES_DEADLOCK = OLD_JAXLIB
+LAPACK_BATCHES_DEADLOCK = jaxlib_version < (0, 11, 1)
 # A call with less than twice this much work stays on its own thread.
 _INLINE_FLOPS = 100_000
 

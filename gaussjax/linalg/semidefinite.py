@@ -22,8 +22,9 @@ from gaussjax.linalg.arrays import (
     matvec,
     symmetric_part,
 )
-from gaussjax.linalg.orthogonal import orthogonalize, straightened
+from gaussjax.linalg.orthogonal import orthogonalize
 from gaussjax.linalg.primitive import Kernel, Target, with_tangent
+from gaussjax.linalg.tangents import straightened
 from gaussjax.linalg.triangular import factorize, half_lower, invert, symmetrized
 
 # A pivot below this many roundings of its scale counts as zero.

@@ -77,7 +77,7 @@ def symmetrized(matrix: Square) -> Square:
 
 def _reconciled(matrix: Array, mirror: Array, scales: Array) -> Array:
     tolerance = _ASYMMETRY * jnp.maximum(scales, jnp.abs(matrix))
-    return jnp.where(jnp.abs(matrix - mirror) <= tolerance, (matrix + mirror) / 2, jnp.nan)
+    return jnp.where(jnp.abs(matrix - mirror) <= tolerance, matrix / 2 + mirror / 2, jnp.nan)
 
 
 def _symmetrize(target: Target, matrix: Square) -> Square:
@@ -252,4 +252,4 @@ def _solve_transpose(
     return [None, solve_lower(lower, ad.instantiate_zeros(cotangents[0]), not transpose, fresh)]
 
 
-ad.primitive_transposes[_solve.primitive] = _solve_transpose
+_solve.deftranspose(_solve_transpose)

@@ -1,6 +1,5 @@
 """Low-rank changes to a triangular factor, by orthogonal transformations in O(d^2 k)."""
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -10,22 +9,20 @@ from gaussjax.linalg import givens
 from gaussjax.linalg.arrays import (
     Matrix,
     Square,
-    Vector,
     beside,
     diagonal,
     diagonal_matrix,
     eye_like,
     gram,
-    matmul,
     nan_unless,
-    safe_sqrt,
-    symmetric_part,
 )
 from gaussjax.linalg.observation import observe_root
 from gaussjax.linalg.orthogonal import lower_root, rotation
 from gaussjax.linalg.panels import is_direct, sweep
-from gaussjax.linalg.primitive import Kernel, Target, with_tangent
-from gaussjax.linalg.triangular import cholesky, cholesky_tangent, solve_lower
+from gaussjax.linalg.primitive import Kernel, Target, shortcut, with_tangent
+from gaussjax.linalg.tangents import is_all_live
+from gaussjax.linalg.triangular import cholesky, solve_lower
+from gaussjax.promotion import custom_jvp
 
 
 @compiled("downdate", "lower")
@@ -66,7 +63,7 @@ def _by_reflections(lower: Square, vectors: Matrix) -> Square:
     return sweep(_absorb, lower, vectors)[0]
 
 
-@jax.custom_jvp
+@custom_jvp
 def _without_upper_values(lower: Square) -> Square:
     return jnp.tril(lower)
 
@@ -86,8 +83,21 @@ def _add_by_shape(target: Target, vectors: Matrix, lower: Square) -> list[Array]
 
 
 _add_gram = Kernel("add_gram", _add_by_shape, lambda vectors, lower: [lower])
-_add_gram.differentiate_as(lambda vectors, lower: [_by_reflections(lower, vectors)])
 _with_lower_tangent = with_tangent("lower_tangent", lambda matrix, tangent: jnp.tril(tangent))
+
+
+@_add_gram.differentiate_as
+def _differentiably(vectors: Matrix, lower: Square) -> list[Array]:
+    result = _by_reflections(lower, vectors)
+    if is_direct(*vectors.shape[-2:]):
+        return [result]
+
+    def at_once() -> Square:
+        return lower_root(beside(_without_upper_values(lower), vectors))
+
+    # Panels assume triangular tangents, in the factor and the result.
+    is_plain = is_all_live(lower) & is_all_live(result)
+    return [shortcut(is_plain, lambda: result, at_once)]
 
 
 def _absorb(
@@ -95,31 +105,6 @@ def _absorb(
 ) -> tuple[list[Matrix], Square]:
     """Moves the vectors' rows into the block beside them."""
     return state, rotation(beside(block, vectors))
-
-
-def root_of_sum(diag: Vector, root: Matrix) -> Square:
-    """The triangular root of a definite diag(d) + R R^T, differentiable where d is zero."""
-    if diag.size == 0 or root.size == 0:
-        return diagonal_matrix(safe_sqrt(diag)) + gram(root)
-    return _root_of_sum(diag[..., None], root)[0]
-
-
-_root_of_sum = Kernel(
-    "root_of_sum",
-    lambda target, diag, root: [add_gram(diagonal_matrix(jnp.sqrt(diag[..., 0])), root)],
-    lambda diag, root: [gram(root)],
-)
-
-
-@_root_of_sum.defjvp
-def _root_of_sum_jvp(
-    diag: Matrix, root: Matrix, ddiag: Matrix | None, droot: Matrix | None
-) -> tuple:
-    (lower,) = _root_of_sum(diag, root)
-    change = jnp.zeros_like(lower) if ddiag is None else diagonal_matrix(ddiag[..., 0])
-    if droot is not None:
-        change = change + 2 * symmetric_part(matmul(droot, root.mT))
-    return [lower], [cholesky_tangent(lower, change)]
 
 
 def subtract_gram(lower: Square, vectors: Matrix) -> Square:

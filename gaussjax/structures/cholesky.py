@@ -3,9 +3,10 @@
 from typing import ClassVar, Self, final
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, check_square, compiled, float_arrays, keeping_known
+from gaussjax.inputs import Values, are_known, check_square, compiled, float_arrays, keeping_known
 from gaussjax.linalg.arrays import (
     Mask,
     Matrix,
@@ -23,17 +24,13 @@ from gaussjax.linalg.arrays import (
     squared_norm,
     symmetric_part,
 )
-from gaussjax.linalg.orthogonal import (
-    Conditional,
-    conditional_root,
-    decompose,
-    live_rows,
-    lower_root,
-)
-from gaussjax.linalg.primitive import shortcut, with_tangent
+from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root
+from gaussjax.linalg.primitive import of_one_type, shortcut
 from gaussjax.linalg.selection import inverse_permutation, take_rows
+from gaussjax.linalg.sums import root_of_sum
+from gaussjax.linalg.tangents import for_solving, read_lower
 from gaussjax.linalg.triangular import invert_lower, solve_lower
-from gaussjax.linalg.updates import add_gram, root_of_sum, subtract_gram
+from gaussjax.linalg.updates import add_gram, subtract_gram
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.partition import Index
@@ -51,6 +48,11 @@ class Cholesky(Structure):
         (lower,) = float_arrays(lower=lower)
         lower = lower.reshape(1, 1) if lower.ndim == 0 else lower
         check_square("lower", lower)
+        if are_known(lower) and lower.is_fully_addressable and _is_upper(np.asarray(lower)):
+            raise ValueError(
+                "`lower` must be lower triangular, but has entries only above its diagonal. For "
+                "the upper factor U of `scipy.linalg.cholesky`, pass `Cholesky(U.mT)`."
+            )
         with keeping_known(lower):
             self.lower = jnp.tril(lower)
 
@@ -86,13 +88,13 @@ class Cholesky(Structure):
         return self.root_multiply(self.root_multiply(columns, transpose=True))
 
     def factor_out(self) -> Factor:
-        return TriangularFactor(self.lower)
+        return TriangularFactor(for_solving(self.lower))
 
     def root_multiply(self, columns: Matrix, transpose: bool = False) -> Matrix:
         return matmul(self.root().mT if transpose else self.root(), columns)
 
     def root(self) -> Square:
-        return _read(self.lower)
+        return read_lower(self.lower)
 
     def block(self, index: Index, others: Index) -> Structure:
         rows = index.take(self.root(), -2)
@@ -116,7 +118,7 @@ class Cholesky(Structure):
         count = mask.sum(-1, keepdims=True)
         places = jnp.where(mask, mask.cumsum(-1), count + (~mask).cumsum(-1)) - 1
         order = inverse_permutation(places)
-        lower = decompose(take_rows(self.root(), order), regular=count[..., 0])[0]
+        lower = lower_root(take_rows(self.root(), order), regular=count[..., 0])
         lower = take_rows(take_rows(lower, places).mT, places).mT
         given = jnp.where(outer(mask, mask), lower, eye_like(lower))
         cross, rest = (jnp.where(outer(~mask, columns), lower, 0) for columns in (mask, ~mask))
@@ -126,7 +128,8 @@ class Cholesky(Structure):
         return self.unchecked(self.root() * factor[..., None, None])
 
     def plus_diagonal(self, diag: Vector) -> Structure:
-        raised = root_of_sum(jnp.where(diag < 0, 0, diag), self.root())
+        diag, root = of_one_type((diag, self.root()))
+        raised = root_of_sum(jnp.where(diag < 0, 0, diag), root)
 
         def lowered() -> Square:
             return subtract_gram(raised, diagonal_matrix(safe_sqrt(jnp.where(diag < 0, -diag, 0))))
@@ -148,13 +151,8 @@ def _regress(parts: Conditional, x: Vector) -> tuple[Vector, Structure]:
     return matvec(parts.cross, whitened), Cholesky.unchecked(parts.rest)
 
 
-def _lower_tangent(lower: Square, tangent: Square) -> Square:
-    """No derivative above the diagonal, so that a gradient step keeps L triangular.
-
-    Rows with no pivot are exempt: a singular factor cannot follow every change triangularly.
-    """
-    keep = jnp.tri(lower.shape[-1], dtype=bool) | ~live_rows(lower)[..., None]
-    return jnp.where(keep, tangent, 0)
-
-
-_read = with_tangent("read_lower", _lower_tangent)
+def _is_upper(matrix: np.ndarray) -> bool:
+    """Whether there are entries above the diagonal but none below. A corner usually settles it."""
+    if matrix.shape[-1] < 2 or np.count_nonzero(matrix[..., -1, 0]):
+        return False
+    return bool(np.triu(matrix, 1).any()) and not np.tril(matrix, -1).any()

@@ -1,12 +1,15 @@
 """Reading a matrix argument, and moving between kinds of matrix."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from gaussjax.inputs import check_square, keeping_known
-from gaussjax.linalg.arrays import Square, beside
-from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.arrays import Matrix, Square, beside
+from gaussjax.linalg.kinks import no_derivative
+from gaussjax.linalg.orthogonal import lower_root, root_of_gram
 from gaussjax.linalg.semidefinite import semidefinite_cholesky
+from gaussjax.linalg.tangents import live_rows
 from gaussjax.linalg.updates import add_gram
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
@@ -66,17 +69,48 @@ def as_diagonal(matrix: Structure) -> Diagonal | None:
     return matrix if isinstance(matrix, Diagonal) else None
 
 
+def is_structured(matrix: Structure) -> bool:
+    """Whether this is a diagonal and a low-rank term, or the inverse of one."""
+    return isinstance(matrix.inner if isinstance(matrix, Inverse) else matrix, Diagonal | LowRank)
+
+
 def add_semidefinite(first: Structure, second: Structure) -> Structure:
     """The sum, in the cheapest structure that holds it."""
-    first, second = as_diagonal(first) or first, as_diagonal(second) or second
+    first, second = ((as_diagonal(each) or each).checked() for each in (first, second))
     for one, other in ((first, second), (second, first)):
         if isinstance(one, Dense):
             return Dense.unchecked(one.matrix + other.to_dense())
-        if one.expansion() is not None and isinstance(other, Diagonal):
+        if is_structured(one) and isinstance(other, Diagonal):
             return one.plus_diagonal(other.diag)
     if isinstance(first, LowRank) and isinstance(second, LowRank):
         return first.plus_diagonal(second.diag).plus_gram(second.factor)
-    return Cholesky.from_root(beside(first.root(), second.root()))
+    lower = lower_root(beside(first.root(), second.root()))
+    return Cholesky.unchecked(second.remainder().add_to(first.remainder().add_to(lower)))
+
+
+def congruence(covariance: Structure, matrix: Matrix, noise: Structure | None = None) -> Cholesky:
+    """A S A^T, plus `noise`."""
+    root = covariance.root_multiply(matrix.mT, transpose=True).mT
+    lower = root_of_gram(root if noise is None else beside(root, noise.root()))
+    lower = covariance.remainder().add_to(lower, matrix)
+    return Cholesky.unchecked(lower if noise is None else noise.remainder().add_to(lower))
+
+
+def factorized(matrix: Structure) -> Cholesky:
+    """`as_cholesky`, with its derivative in any zeros on the diagonal of a `LowRank`."""
+    factor = as_cholesky(matrix)
+    if isinstance(matrix, LowRank):
+        return Cholesky.unchecked(matrix.remainder().add_to(factor.lower))
+    return Cholesky.unchecked(factor.root()) if factor is matrix else factor
+
+
+def complete_root(matrix: Structure) -> Square:
+    """`square_root`, for a result that keeps it: its derivative in a zero is right, or NaN."""
+    root = (matrix if matrix.root_width == matrix.dim else factorized(matrix)).root()
+    if not isinstance(matrix, Diagonal | LowRank):
+        return root
+    is_singular = ~live_rows(lax.stop_gradient(root)).all(-1, keepdims=True)
+    return root + no_derivative(is_singular & (matrix.diag == 0), matrix.diag)[..., None]
 
 
 def square_root(matrix: Structure) -> Square:

@@ -3,9 +3,8 @@
 import functools
 from typing import ClassVar, Self, final
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from gaussjax.inputs import Values, check_square, compiled, float_arrays
 from gaussjax.linalg.arrays import (
@@ -21,13 +20,17 @@ from gaussjax.linalg.arrays import (
     inner,
     matmul,
     matvec,
+    nan_unless,
     outer,
     squared_norm,
     symmetric_part,
     total,
 )
+from gaussjax.linalg.rank import is_definite_gram
+from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.semidefinite import clear_rounding, semidefinite_root
 from gaussjax.linalg.triangular import cholesky, inverse_of_gram, solve_lower, symmetrized
+from gaussjax.promotion import custom_jvp
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.inverse import Inverse
@@ -67,8 +70,21 @@ class Dense(Structure):
     def multiply(self, columns: Matrix) -> Matrix:
         return matmul(symmetric_part(self.matrix), columns)
 
+    def quadratic(self, x: Vector) -> Scalar:
+        return total(x * self.multiply(x[..., None])[..., 0])
+
+    def remainder(self) -> Remainder:
+        return Remainder.of_matrix(self.matrix)
+
+    def checked(self) -> Self:
+        return self.unchecked(nan_unless(diagonal(self.matrix)[..., None] >= 0, self.matrix))
+
     def factor_out(self) -> Factor:
         return DenseFactor(self.matrix)
+
+    def is_definite(self) -> Bool[Array, "..."]:
+        """Whether the matrix is positive definite beyond its rounding."""
+        return is_definite_gram(cholesky(self.matrix))
 
     def root(self) -> Square:
         return semidefinite_root(self.matrix)
@@ -131,7 +147,7 @@ def _block(matrix: Square, rows: Index, columns: Index) -> Matrix:
     return columns.take(rows.take(matrix, -2))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
 def _regress(
     semidefinite: bool, given: Square, cross: Matrix, rest: Square, x: Vector
 ) -> tuple[Vector, Square]:
@@ -179,7 +195,7 @@ class DenseFactor(TriangularFactor):
         return _inverse_quadratic(self.matrix, self.lower, x)
 
 
-@jax.custom_jvp
+@custom_jvp
 def _logdet(matrix: Square, lower: Square) -> Scalar:
     return TriangularFactor(lower).logdet()
 
@@ -190,7 +206,7 @@ def _logdet_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
     return _logdet(matrix, lower), inner(inverse_of_gram(lower), tangents[0])
 
 
-@jax.custom_jvp
+@custom_jvp
 def _inverse_quadratic(matrix: Square, lower: Square, x: Vector) -> Scalar:
     return squared_norm(solve_lower(lower, x[..., None], fresh=True)[..., 0])
 

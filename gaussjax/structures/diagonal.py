@@ -2,7 +2,6 @@
 
 from typing import ClassVar, Self, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -19,6 +18,8 @@ from gaussjax.linalg.arrays import (
     safe_sqrt,
     total,
 )
+from gaussjax.linalg.remainder import Remainder
+from gaussjax.promotion import custom_jvp
 from gaussjax.structures.factor import Expansion, Factor
 from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.low_rank import LowRank
@@ -55,7 +56,7 @@ class _DiagonalFactor(Factor):
         return Expansion.of(self.inverse_diagonal())
 
 
-@jax.custom_jvp
+@custom_jvp
 def _misfit(diag: Vector, x: Vector) -> Scalar:
     # The logarithm is NaN for a negative variance, which saves the pass that would test for one.
     return total(x / diag * x) + total(jnp.log(diag))
@@ -105,6 +106,15 @@ class Diagonal(Structure):
 
     def multiply(self, columns: Matrix) -> Matrix:
         return self.diag[..., None] * columns
+
+    def quadratic(self, x: Vector) -> Scalar:
+        return total(x * self.diag * x)
+
+    def remainder(self) -> Remainder:
+        return Remainder.of_variances(self.diag)
+
+    def checked(self) -> Self:
+        return self.unchecked(nan_unless(self.diag >= 0, self.diag))
 
     def factor_out(self) -> Factor:
         return _DiagonalFactor(self.diag)

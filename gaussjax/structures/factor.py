@@ -4,12 +4,14 @@ import abc
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
 from gaussjax.linalg.arrays import (
     Matrix,
     Scalar,
     Square,
     Vector,
+    beside,
     diagonal,
     inner,
     matmul,
@@ -65,9 +67,21 @@ class Factor(abc.ABC):
         pivots = self.pivots()
         return self.inverse_multiply(jnp.eye(pivots.shape[-1], dtype=pivots.dtype))
 
+    def quick_inverse_diagonal(self) -> tuple[Vector, Bool[Array, "..."] | bool]:
+        """`inverse_diagonal` by a formula that may cancel, and whether it is sound."""
+        return self.inverse_diagonal(), True
+
+    def careful_inverse_diagonal(self) -> Vector:
+        """`inverse_diagonal`, without first trying the quick formula."""
+        return self.inverse_diagonal()
+
     def trace_of_difference(self, a: Matrix, b: Matrix) -> Scalar:
         """tr(A^-1 (X X^T - Y Y^T)), which keeps its relative accuracy when X is near Y."""
-        return inner(self.inverse_multiply(a - b), a + b)
+        return inner(*jnp.split(self.solve(beside(a - b, a + b)), 2, -1))
+
+    def quick_trace_of_difference(self, a: Matrix, b: Matrix) -> tuple[Scalar, Scalar | float]:
+        """The same by a formula that may cancel, and the size of the terms that do."""
+        return inner(self.solve(a - b), self.solve(a + b)), 0.0
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
         """x^T A^-1 x."""
@@ -77,9 +91,9 @@ class Factor(abc.ABC):
         """x^T A^-1 x + log det A."""
         return self.inverse_quadratic(x) + self.logdet()
 
-    def inverse_expansion(self) -> Expansion | None:
+    def inverse_expansion(self) -> Expansion:
         """A^-1 as a diagonal and low-rank terms, if it is of that kind."""
-        return None
+        raise NotImplementedError
 
 
 class TriangularFactor(Factor):

@@ -46,9 +46,6 @@ class InverseFactor(Factor):
     def inverse_multiply(self, columns: Matrix) -> Matrix:
         return self._matrix.multiply(columns)
 
-    def inverse_expansion(self) -> Expansion | None:
-        return self._matrix.expansion()
-
 
 class Inverse(Structure):
     """K^-1, stored as K. Make one with `K.inverse()`."""
@@ -75,6 +72,9 @@ class Inverse(Structure):
 
     def multiply(self, columns: Matrix) -> Matrix:
         return self.inner.factor_out().inverse_multiply(columns)
+
+    def quadratic(self, x: Vector) -> Scalar:
+        return self.inner.factor_out().inverse_quadratic(x)
 
     def factor_out(self) -> Factor:
         return InverseFactor(self.inner)
@@ -125,5 +125,5 @@ class Inverse(Structure):
         )
         return self.inner.defects(semidefinite=True) | {message: is_singular}
 
-    def expansion(self) -> Expansion | None:
+    def expansion(self) -> Expansion:
         return self.inner.factor_out().inverse_expansion()

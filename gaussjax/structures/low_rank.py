@@ -30,11 +30,12 @@ from gaussjax.linalg.arrays import (
     safe_sqrt,
     squared_norm,
     stacked,
+    total,
 )
-from gaussjax.linalg.orthogonal import capacitance_root
+from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.scatter_matrix import scatter_matrix
+from gaussjax.linalg.sums import capacitance_root, root_of_sum
 from gaussjax.linalg.triangular import cholesky, invert_lower
-from gaussjax.linalg.updates import root_of_sum
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.factor import Expansion
@@ -83,6 +84,15 @@ class LowRank(Structure):
 
     def multiply(self, columns: Matrix) -> Matrix:
         return self.diag[..., None] * columns + matmul(self.factor, matmul(self.factor.mT, columns))
+
+    def quadratic(self, x: Vector) -> Scalar:
+        return total(x * self.diag * x) + squared_norm(matvec(self.factor.mT, x))
+
+    def remainder(self) -> Remainder:
+        return Remainder.of_variances(self.diag)
+
+    def checked(self) -> Self:
+        return self.unchecked(nan_unless(self.diag >= 0, self.diag), self.factor)
 
     def factor_out(self) -> LowRankFactor:
         return LowRankFactor(self.diag, self.factor)

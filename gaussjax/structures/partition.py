@@ -1,27 +1,32 @@
 """Sets of coordinates: a user's indices, checked, and the coordinates that they leave."""
 
+import dataclasses
 import functools
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from gaussjax.inputs import is_traced, to_array
+from gaussjax.containers import to_array
+from gaussjax.inputs import is_traced
 from gaussjax.linalg.arrays import Vector, nan_unless
+from gaussjax.promotion import standard_promotion
 
 # An int, a slice, a sequence of ints, or an integer array, which may be traced.
 Indices = Any
 Tree = TypeVar("Tree")
 
 
-class Index(eqx.Module):
+# JAX flattens a dataclass without calling Python, which a small `condition` notices.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Index:
     """Distinct coordinates. A run of neighbours is a constant, so that taking it is a slice."""
 
     array: Int[Array | np.ndarray, " k"] | None
-    run: range | None = eqx.field(static=True, default=None)
+    run: range | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def of(cls, positions: np.ndarray) -> "Index":
@@ -56,7 +61,9 @@ class Index(eqx.Module):
         return zeros.at[..., self.array].set(x, unique_indices=True)
 
 
-class Partition(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Partition:
     """The chosen coordinates in the order given, and the rest in ascending order."""
 
     chosen: Index
@@ -81,8 +88,15 @@ def partition_of(indices: Indices, dim: int) -> Partition:
                 f"{indices}. For a traced start, pass `start + jnp.arange(size)`."
             ) from None
         return _sliced(positions, dim)
-    if isinstance(indices, list | tuple) and all(type(index) is int for index in indices):
+    if isinstance(indices, (list, tuple)) and {int}.issuperset(map(type, indices)):
         return _listed(tuple(indices), dim)
+    is_numeric = is_traced(indices) or getattr(indices, "dtype", np.dtype(object)).kind in "iub"
+    entries = () if is_numeric else np.asarray(indices, object).flat
+    if label := next((str(entry) for entry in entries if isinstance(entry, str)), None):
+        raise ValueError(
+            f"`indices` must be positions, got the label {label!r}. A Gaussian keeps no labels: "
+            "pass `[frame.columns.get_loc(label) for label in labels]`."
+        )
     array = to_array("indices", indices)
     if array.dtype == bool or (isinstance(indices, list | tuple) and bool in map(type, indices)):
         raise ValueError(
@@ -90,9 +104,14 @@ def partition_of(indices: Indices, dim: int) -> Partition:
             "`impute` and `mask=` for a mask that is traced or differs by row."
         )
     if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+        remedy = (
+            "Use `jax.vmap` for different indices in each batch element"
+            if array.ndim > 1
+            else "Convert whole numbers with `np.asarray(indices, int)`"
+        )
         raise ValueError(
             f"`indices` must be one list of integers, got {array.dtype} of shape {array.shape}. "
-            "Use `jax.vmap` for different indices in each batch element."
+            f"{remedy}."
         )
     if array.size and is_traced(array):
         return _traced(jnp.atleast_1d(array), dim)
@@ -124,6 +143,7 @@ def _known(positions: np.ndarray, dim: int) -> Partition:
     return Partition(Index.of(positions), Index.of(np.flatnonzero(counts == 0)))
 
 
+@standard_promotion()
 def _traced(indices: Int[Array, " k"], dim: int) -> Partition:
     if len(indices) > dim:
         raise ValueError(

@@ -1,13 +1,15 @@
 """What every kind of matrix offers to users, and what it must supply to the Gaussians."""
 
 import abc
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from gaussjax.inputs import Values, as_vectors, broadcast_batches, check_matrix, compiled
-from gaussjax.linalg.arrays import Mask, Matrix, Scalar, Vector
+from gaussjax.linalg.arrays import Mask, Matrix, Scalar, Vector, squared_norm
+from gaussjax.linalg.remainder import Remainder
 from gaussjax.module import Batched
 from gaussjax.structures.factor import Expansion, Factor
 from gaussjax.structures.partition import Index
@@ -63,6 +65,10 @@ class Structure(Batched):
         check_matrix("vectors", vectors, rows=self.dim)
         broadcast_batches(self=self.batch_shape, vectors=vectors.shape[:-2])
         return self.minus_gram(vectors) if downdate else self.plus_gram(vectors)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """A, for `np.asarray`."""
+        return np.array(self.to_dense(), dtype, copy=copy)
 
     # The rest is for the library's own use: arguments are clean, and nothing is checked.
 
@@ -139,9 +145,21 @@ class Structure(Batched):
         """A^-1 + diag(d)."""
         return self.explicit_inverse().plus_diagonal(diag)
 
-    def expansion(self) -> Expansion | None:
+    def expansion(self) -> Expansion:
         """A as a diagonal and low-rank terms, if it is of that kind."""
-        return None
+        raise NotImplementedError
+
+    def remainder(self) -> Remainder:
+        """What the root in `root_multiply` leaves out of the derivative."""
+        return Remainder()
+
+    def quadratic(self, x: Vector) -> Scalar:
+        """x^T A x. As a sum of squares, it keeps its digits along directions where A is small."""
+        return squared_norm(self.root_multiply(x[..., None], transpose=True)[..., 0])
+
+    def checked(self) -> Self:
+        """A covariance with NaN for a negative variance, which a sum could hide."""
+        return self
 
     def cross_multiply(self, rows: Index, columns: Index, x: Vector) -> Vector:
         """A[rows, columns] x."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool
 
 from gaussjax.inputs import are_known, compiled, keeping_known
 from gaussjax.module import Batched
+from gaussjax.promotion import standard_promotion
 from gaussjax.structures.structure import Structure
 
 
@@ -25,11 +26,17 @@ class Validated(Batched):
         flags = [flag for _, flag in _defects(self)]
         return jnp.broadcast_to(~functools.reduce(jnp.logical_or, flags), self.batch_shape)
 
+    def event_sizes(self) -> list[tuple[str, str, int]]:
+        # The matrix runs over the first event axis of the first array.
+        sizes = super().event_sizes()
+        matrices = [(name, x) for name, x in vars(self).items() if isinstance(x, Structure)]
+        return sizes + [(name, axis, x.dim) for _, axis, _ in sizes[:1] for name, x in matrices]
+
     def check_values(self) -> None:
         """Raises if the values are known and invalid."""
         if not are_known(self):
             return
-        with keeping_known(self):
+        with keeping_known(self), standard_promotion():
             if not _has_defect(self):
                 return
             for message, flags in _defects(self):

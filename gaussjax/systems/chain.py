@@ -7,13 +7,23 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gaussjax.gaussians.density import count, log_density
-from gaussjax.gaussians.evidence import Evidence, is_tall
+from gaussjax.gaussians.evidence import Evidence, exact_rows, is_tall
 from gaussjax.gaussians.forms import MomentGaussian
-from gaussjax.linalg.arrays import Mask, Scalar, Square, Vector, beside, joined, matvec, stacked
-from gaussjax.linalg.orthogonal import lower_root
-from gaussjax.structures.conversion import as_cholesky, as_diagonal
+from gaussjax.linalg.arrays import (
+    Mask,
+    Scalar,
+    Square,
+    Vector,
+    diagonal_matrix,
+    gram,
+    matvec,
+)
+from gaussjax.linalg.tangents import variation
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.conversion import as_cholesky
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.structure import Structure
+from gaussjax.systems.compression import Spill, compress
 from gaussjax.systems.linear import LinearGaussian
 from gaussjax.systems.recursions import TIME, Series
 
@@ -21,15 +31,29 @@ Module = TypeVar("Module", MomentGaussian, LinearGaussian)
 
 
 class Noise(NamedTuple):
-    """A covariance twice over: the filter runs on the root, and the score is in the matrix."""
+    """A covariance twice over: the filter runs on the root, and the score is in the matrix.
+
+    `excess` is zero. It has the derivatives that the root lacks, as of a variance at zero.
+    """
 
     root: Series
     matrix: Series
+    excess: Series
 
     @classmethod
     def of(cls, structure: Structure) -> "Noise":
-        """Both arrays of a structure."""
-        return cls(as_cholesky(structure).root(), structure.to_dense())
+        """The arrays of a structure."""
+        matrix = structure.to_dense()
+        if isinstance(structure, Diagonal):
+            is_zero = structure.diag == 0
+            root = jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, structure.diag)))
+            excess = jnp.where(is_zero, structure.diag, 0)
+            return cls(diagonal_matrix(root), matrix, diagonal_matrix(excess))
+        root = as_cholesky(structure).root()
+        if isinstance(structure, Cholesky):
+            return cls(root, matrix, jnp.zeros_like(matrix))
+        is_singular = exact_rows(structure).any(-1)[..., None, None]
+        return cls(root, matrix, jnp.where(is_singular, variation(matrix - gram(root)), 0))
 
 
 class Chain(NamedTuple):
@@ -46,6 +70,7 @@ class Chain(NamedTuple):
     observation: Series
     sensor: Noise
     y: Series
+    spill: Spill | None = None
 
     @property
     def length(self) -> int:
@@ -64,15 +89,18 @@ def build_chain(
     observation: LinearGaussian,
     y: Vector,
     mask: Mask | None,
+    for_score: bool = False,
 ) -> tuple[Chain, Scalar]:
     """The chain, and the part of the log-likelihood that does not involve the states.
 
-    The last batch axis of each argument is time.
+    The last batch axis of each argument is time. Say `for_score` if only the log-likelihood is
+    wanted of it, which changes no value but lets it be differentiated better.
     """
     evidence = Evidence(observation.matrix, observation.noise, y - observation.offset).masked(mask)
     observed, logdet = count(y, mask), jnp.zeros((), y.dtype)
+    spill = None
     if is_tall(evidence):
-        evidence, logdet = _compress(evidence)
+        evidence, logdet, spill = compress(evidence, for_score)
     y = evidence.y
     constant = jnp.broadcast_to(log_density(0, logdet, observed), y.shape[:-1]).sum(-1)
 
@@ -89,6 +117,7 @@ def build_chain(
         evidence.matrix,
         Noise.of(evidence.noise),
         y[..., None],
+        spill,
     )
     return chain, constant
 
@@ -99,20 +128,6 @@ def _with_last_step(leaf: Array, ndim: int) -> Array:
         return leaf
     padding = [(0, int(each == axis)) for each in range(leaf.ndim)]
     return jnp.pad(leaf, padding, mode="edge" if leaf.size else "constant")
-
-
-def _compress(evidence: Evidence) -> tuple[Evidence, Scalar]:
-    """At most 2 d + 1 rows that say as much about x, and the log det of the noise they replace."""
-    d = evidence.matrix.shape[-1]
-    sharp, plain = evidence.split(d) if as_diagonal(evidence.noise) else (None, evidence)
-    noise = plain.noise.factor_out()
-    design, targets = plain.whitened(noise)
-    rows = lower_root(beside(design, targets[..., None]).mT).mT
-    matrix, variances, y = rows[..., :d], jnp.ones((1, d + 1), rows.dtype), rows[..., d]
-    if sharp is not None:
-        matrix, y = stacked(matrix, sharp.matrix), joined(y, sharp.y)
-        variances = joined(variances, sharp.noise.diagonal())
-    return Evidence(matrix, Diagonal.unchecked(variances), y), noise.logdet()
 
 
 def _stand_in_for_flat(transition: Series, process: Series) -> MomentGaussian:

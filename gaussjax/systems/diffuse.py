@@ -11,14 +11,16 @@ from jaxtyping import Array
 
 from gaussjax.gaussians.density import LOG_TWO_PI
 from gaussjax.linalg.arrays import Scalar, beside, eye_like, matmul, nan_unless
-from gaussjax.linalg.least_squares import has_full_rank, least_squares
+from gaussjax.linalg.least_squares import least_squares
 from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.rank import has_full_rank
 from gaussjax.linalg.triangular import invert_lower, solve_lower
 from gaussjax.structures.factor import TriangularFactor
 from gaussjax.systems.chain import Chain
-from gaussjax.systems.gains import Gains
 from gaussjax.systems.means import Means, filter_means
+from gaussjax.systems.perturbation import Filter
 from gaussjax.systems.recursions import TIME, Series, root_recursion
+from gaussjax.systems.sequential import LONG_MEMORY
 
 
 class Start(NamedTuple):
@@ -29,7 +31,7 @@ class Start(NamedTuple):
     misfit: Scalar
 
 
-def responses(chain: Chain, gains: Gains, parallel: bool) -> Means:
+def responses(chain: Chain, filter: Filter, parallel: bool) -> Means:
     """The derivatives of the filter's means in the initial mean, one in each column."""
     d, k = chain.mean.shape[-2], chain.y.shape[-2]
     silent = chain._replace(
@@ -37,7 +39,7 @@ def responses(chain: Chain, gains: Gains, parallel: bool) -> Means:
         drift=jnp.zeros((1, d, 1), chain.y.dtype),
         y=jnp.zeros((chain.length, k, 1), chain.y.dtype),
     )
-    return filter_means(silent, gains, parallel)
+    return filter_means(silent, filter, parallel)
 
 
 def fit_start(means: Means, unit: Means) -> Start:
@@ -48,8 +50,7 @@ def fit_start(means: Means, unit: Means) -> Start:
 
     design = rows(unit.whitened)
     mean, quadratic, lower = least_squares(design, -rows(means.whitened)[..., 0])
-    # Rows die away as the filter forgets its start, so few of them add rounding.
-    is_identified = has_full_rank(lower, min(design.shape[-2], 1000))
+    is_identified = has_full_rank(lower)
     misfit = quadratic + TriangularFactor(lower).logdet() - design.shape[-1] * LOG_TWO_PI
     mean, root = (
         nan_unless(is_identified[..., None, None], each)[..., None, :, :]
@@ -60,15 +61,16 @@ def fit_start(means: Means, unit: Means) -> Start:
 
 def filtered_states(
     means: Means, unit: Means, roots: Series, parallel: bool
-) -> tuple[Series, Series]:
-    """Filtered means and roots with the unknown integrated out: NaN until it is identified."""
+) -> tuple[Series, Series, Array]:
+    """Filtered means and roots with the unknown integrated out, and whether it is identified."""
     d = roots.shape[-1]
     rows = lower_root(beside(unit.whitened, -means.whitened).mT)
-    so_far = root_recursion(eye_like(rows)[None], rows, parallel=parallel)
+    # A long sum taken in order would round its later terms away.
+    as_tree = parallel or rows.shape[TIME] > LONG_MEMORY
+    so_far = root_recursion(eye_like(rows)[None], rows, parallel=as_tree)
     lower, scores = so_far[..., :d, :d], so_far[..., d:, :d].mT
-    is_identified = has_full_rank(lower, min(means.whitened.shape[TIME], 1000))[..., None, None]
+    is_identified = has_full_rank(lower)[..., None, None]
     # An identity stands in until then, so that no NaN reaches the later states' gradients.
     spread = solve_lower(jnp.where(is_identified, lower, eye_like(lower)), unit.filtered.mT).mT
-    states = means.filtered + matmul(spread, scores), lower_root(beside(roots, spread))
-    mean, root = (jnp.where(is_identified, each, jnp.nan) for each in states)
-    return mean, root
+    mean = means.filtered + matmul(spread, scores)
+    return mean, lower_root(beside(roots, spread)), is_identified

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gaussjax.gaussians.bayes import observe
-from gaussjax.gaussians.density import count, log_density
-from gaussjax.gaussians.evidence import Evidence, nan_if_redundant
+from gaussjax.gaussians.density import count, log_density, log_sum
+from gaussjax.gaussians.evidence import Evidence, condition_on, from_conditional
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian, Update, check_gaussian
 from gaussjax.inputs import (
@@ -34,20 +34,28 @@ from gaussjax.linalg.arrays import (
     matvec,
     squared_norm,
 )
-from gaussjax.linalg.least_squares import has_full_rank
-from gaussjax.linalg.observation import observe_root
-from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.orthogonal import lower_root, root_of_gram
 from gaussjax.linalg.primitive import shortcut
+from gaussjax.linalg.rank import has_full_rank
 from gaussjax.linalg.selection import Rows
-from gaussjax.linalg.triangular import cholesky, solve_lower
+from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import as_cholesky, as_diagonal, as_structure, square_root
+from gaussjax.structures.conversion import (
+    as_diagonal,
+    as_structure,
+    complete_root,
+    congruence,
+    factorized,
+)
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.partition import Indices, Partition, partition_of
 from gaussjax.structures.structure import Structure
 from gaussjax.structures.validation import Validated
+
+# A likelihood keeps up to this many rows for each unknown as they are.
+_MOST_ROWS_KEPT = 4
 
 
 @final
@@ -110,17 +118,16 @@ class LinearGaussian(Validated):
         k, d = self.matrix.shape[-2:]
         noise = as_diagonal(self.noise) or self.noise
         if k > d and isinstance(noise, Diagonal | LowRank):
-            covariance = noise.plus_gram(matmul(self.matrix, square_root(prior.covariance)))
+            covariance = noise.plus_gram(matmul(self.matrix, complete_root(prior.covariance)))
         else:
-            loadings = prior.covariance.root_multiply(self.matrix.mT, transpose=True).mT
-            covariance = Cholesky.from_root(beside(loadings, noise.root()))
+            covariance = congruence(prior.covariance, self.matrix, noise)
         return MomentGaussian.unchecked(self(prior.mean).mean, covariance)
 
     @compiled()
     def joint(self, prior: Gaussian) -> MomentGaussian:
         """p(x, y), with x first. O((d + k)^3)."""
         prior = self._moments(prior)
-        lower, noise = as_cholesky(prior.covariance).root(), as_cholesky(self.noise).root()
+        lower, noise = factorized(prior.covariance).root(), factorized(self.noise).root()
         root = lower_blocks([[lower], [matmul(self.matrix, lower), noise]])
         mean = joined(prior.mean, self(prior.mean).mean)
         return MomentGaussian.unchecked(mean, Cholesky.unchecked(root))
@@ -137,36 +144,36 @@ class LinearGaussian(Validated):
         if prior is not None:
             check_gaussian("prior", prior, self.matrix.shape[-1], self.batch_shape)
         evidence, mask = self._evidence(y, mask, prior)
-        if prior is None:
-            mean, covariance, log_evidence = observe(None, evidence, mask)
-            return Update(MomentGaussian.unchecked(mean, covariance), log_evidence)
         if isinstance(prior, NaturalGaussian):
             return _update_natural(prior, _Potential.of(evidence, mask))
-        # A missing row of the matrix may be NaN, which would reach the mean's gradient.
-        matrix = evidence.masked(mask).matrix
-        evidence = evidence._replace(y=evidence.y - matvec(matrix, prior.mean))
-        shift, covariance, log_evidence = observe(prior.covariance, evidence, mask)
-        return Update(MomentGaussian.unchecked(prior.mean + shift, covariance), log_evidence)
+        flat = jnp.zeros(self.matrix.shape[-1], self.dtype), None
+        moments = flat if prior is None else (prior.mean, prior.covariance)
+        mean, covariance, log_evidence = observe(*moments, evidence, mask)
+        return Update(MomentGaussian.unchecked(mean, covariance), log_evidence)
 
     @compiled()
     def reverse(self, prior: Gaussian) -> "LinearGaussian":
         """p(x | y) as a map from y: the gain K = S A^T (A S A^T + noise)^-1 and the posterior."""
         prior = self._moments(prior)
-        lower = as_cholesky(prior.covariance).root()
-        parts = observe_root(lower, matmul(self.matrix, lower), self.noise.root())
-        parts = nan_if_redundant(parts, self.noise)
+        parts = condition_on(prior.covariance, self.matrix, self.noise)
         gain = solve_lower(parts.given, parts.cross.mT, transpose=True).mT
-        offset = prior.mean - matvec(gain, self(prior.mean).mean)
-        return self.unchecked(gain, Cholesky.unchecked(parts.rest), offset)
+        at_zero = from_conditional(
+            parts, prior.mean, Evidence(self.matrix, self.noise, -self.offset)
+        )
+        return self.unchecked(gain, at_zero.covariance, at_zero.mean)
 
     @compiled()
     def likelihood(self, y: Values, mask: Values | None = None) -> NaturalGaussian:
         """p(y | x) as a function of x, with K = A^T noise^-1 A. The noise must be definite."""
-        zeros = jnp.zeros(self.matrix.shape[-1], self.dtype)
-        flat = NaturalGaussian.unchecked(
-            zeros, Diagonal.unchecked(zeros), jnp.zeros((), self.dtype)
+        potential = _Potential.of(*self._evidence(y, mask, None))
+        (k, d), rows = self.matrix.shape[-2:], potential.design.mT
+        zeros = jnp.zeros(d, self.dtype)
+        # The rows are smooth in A at any rank, as a root of them is not. Many are worth reducing.
+        is_short = k <= _MOST_ROWS_KEPT * d
+        precision = (
+            LowRank.unchecked(zeros, rows) if is_short else Cholesky.unchecked(root_of_gram(rows))
         )
-        return _Potential.of(*self._evidence(y, mask, None)).times(flat)
+        return NaturalGaussian.unchecked(potential.shift, precision, potential.log_scale)
 
     @compiled()
     def then(self, other: "LinearGaussian") -> "LinearGaussian":
@@ -226,20 +233,32 @@ class _Potential(NamedTuple):
         design, targets = evidence.whitened(noise)
         return cls(design, targets, log_density(0, noise.logdet(), count(targets, mask)))
 
+    @property
+    def shift(self) -> Vector:
+        return matvec(self.design.mT, self.targets)
+
+    @property
+    def log_scale(self) -> Scalar:
+        return self.log_peak - squared_norm(self.targets) / 2
+
+    def slope(self, x: Vector) -> Vector:
+        return matvec(self.design.mT, self.targets - matvec(self.design, x))
+
     def log_value(self, x: Vector) -> Scalar:
         return self.log_peak - squared_norm(self.targets - matvec(self.design, x)) / 2
 
     def times(self, function: NaturalGaussian) -> NaturalGaussian:
-        shift = function.shift + matvec(self.design.mT, self.targets)
-        log_scale = function.log_scale + self.log_peak - squared_norm(self.targets) / 2
-        return function.unchecked(shift, _plus_gram(function.precision, self.design.mT), log_scale)
+        log_scale = function.log_scale + self.log_scale
+        precision = _plus_gram(function.precision, self.design.mT)
+        return function.unchecked(function.shift + self.shift, precision, log_scale)
 
 
 def _plus_gram(precision: Structure, vectors: Matrix) -> Structure:
     """K + V V^T, at a rank that does not outgrow the dimension."""
     precision = as_diagonal(precision) or precision
     if isinstance(precision, Diagonal | LowRank) and vectors.shape[-1] >= precision.dim:
-        return Cholesky.from_root(beside(precision.root(), vectors))
+        lower = root_of_gram(beside(precision.root(), vectors))
+        return Cholesky.unchecked(precision.remainder().add_to(lower))
     return precision.plus_gram(vectors)
 
 
@@ -247,10 +266,18 @@ def _update_natural(prior: NaturalGaussian, likelihood: _Potential) -> Update:
     """Functions that have an integral are normalised. Others keep their scale for later rows."""
     product = likelihood.times(prior)
     (before, was_proper), (after, is_proper) = _proper_part(prior), _proper_part(product)
-    # p(y) = p(x) p(y | x) / p(x | y) at any x. At the mode, large means do not cancel.
-    mode = after.mean
-    log_prior = jnp.where(was_proper, before.log_prob(mode), prior.log_potential(mode))
-    log_evidence = log_prior + likelihood.log_value(mode) - after.log_prob(mode)
+    factor = after.precision.factor_out()
+
+    def slope(x: Vector) -> Vector:
+        return prior.shift - prior.precision.matvec(x) + likelihood.slope(x)
+
+    # p(y) = p(x) p(y | x) / p(x | y) at any x, and near the mode large means do not cancel. The
+    # product's shift is rounded, so the slope comes from the factors, and a Newton step with it.
+    x = after.mean
+    x = jax.lax.stop_gradient(x + factor.inverse_multiply(slope(x)[..., None])[..., 0])
+    log_prior = jnp.where(was_proper, before.log_prob(x), prior.log_potential(x))
+    log_posterior = log_density(factor.inverse_quadratic(slope(x)), -factor.logdet(), prior.dim)
+    log_evidence = log_sum(log_prior, likelihood.log_value(x), -log_posterior)
     log_scale = jnp.where(is_proper, after.normalize().log_scale, product.log_scale)
     posterior = product.unchecked(product.shift, product.precision, log_scale)
     return Update(posterior, jnp.where(is_proper, log_evidence, jnp.nan))
@@ -267,9 +294,9 @@ def _proper_part(function: NaturalGaussian) -> tuple[NaturalGaussian, Array]:
 def _is_definite(precision: Structure) -> Array:
     """Whether K is positive definite beyond its rounding."""
     if isinstance(precision, Dense):
-        return has_full_rank(cholesky(precision.matrix), precision.dim, squared=True)
+        return precision.is_definite()
     if isinstance(precision, Cholesky):
-        return has_full_rank(precision.lower, precision.dim)
+        return has_full_rank(precision.lower)
     if not isinstance(precision, LowRank):
         return jnp.isfinite(precision.logdet())
     is_finite = jnp.isfinite(precision.diagonal()).all(-1)
@@ -281,6 +308,6 @@ def _is_definite(precision: Structure) -> Array:
         flags = rows.take(is_bare[..., None])
         root = beside(flags * rows.take(precision.factor), (1 - flags) * eye_like(flags))
         are_few = (precision.diag <= 0).sum(-1) == flags.sum((-2, -1))
-        return are_few & is_finite & has_full_rank(lower_root(root), root.shape[-1])
+        return are_few & is_finite & has_full_rank(lower_root(root))
 
     return shortcut(precision.diag > 0, lambda: is_finite, with_zeros)

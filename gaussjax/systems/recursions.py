@@ -148,4 +148,6 @@ def root_recursion(
         return lower_root(beside(matmul(maps[0], state), root))
 
     # A scan leaves its first element as it came, so that has to be triangular already.
-    return _accumulate(step, (matrix,), lower_root(roots) if parallel else roots, parallel, reverse)
+    if parallel or roots.shape[-1] != roots.shape[-2]:
+        roots = lower_root(roots)
+    return _accumulate(step, (matrix,), roots, parallel, reverse)

@@ -1,7 +1,7 @@
 """A linear-Gaussian chain: the Kalman filter and smoother, in square-root form."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, final
+from collections.abc import Sequence
+from typing import NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -10,27 +10,20 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gaussjax.gaussians.forms import MomentGaussian
 from gaussjax.gaussians.gaussian import Gaussian, check_gaussian
-from gaussjax.inputs import Values, as_mask, broadcast_batches, compiled, floats
-from gaussjax.linalg.arrays import Scalar, beside, matmul
-from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.inputs import Values, as_mask, broadcast_batches, check_array, compiled, floats
+from gaussjax.linalg.arrays import Scalar
 from gaussjax.linalg.sampling import standard_normal
 from gaussjax.module import Batched
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import square_root
-from gaussjax.systems import diffuse
+from gaussjax.structures.diagonal import Diagonal
+from gaussjax.systems import posterior
 from gaussjax.systems.chain import Chain, build_chain, with_time_axis
-from gaussjax.systems.gains import find_gains
-from gaussjax.systems.likelihood import log_likelihood
+from gaussjax.systems.likelihood import log_likelihood, with_score
 from gaussjax.systems.linear import LinearGaussian
-from gaussjax.systems.means import backward_roots, filter_means, smooth_means
-from gaussjax.systems.recursions import (
-    Series,
-    advanced,
-    delayed,
-    lasting,
-    linear_recursion,
-    root_recursion,
-)
+from gaussjax.systems.means import defect
+from gaussjax.systems.narrowing import refusing_drowned_data
+from gaussjax.systems.recursions import Series, delayed, lasting, linear_recursion
+from gaussjax.systems.sequential import SHORT_MEMORY
 
 
 class Filtered(NamedTuple):
@@ -54,8 +47,8 @@ class StateSpaceModel(Batched):
 
     Data `y` have shape (..., T, k); `mask` is True where an entry is observed. Every call is linear
     in T, and with diagonal noise in k too. Any covariance may be singular, as long as no entry of y
-    is determined by those before it. `parallel=True` runs in depth log T, and also needs that of
-    y[t] given x[t - 1].
+    is determined by those before it. `parallel=True` runs in depth log T, and in
+    sequence where that would lose accuracy.
 
     Args:
         initial: the Gaussian of the state that y[0] sees. None is the exact diffuse start: the
@@ -115,56 +108,43 @@ class StateSpaceModel(Batched):
         """The number of entries in each y[t], k."""
         return self.observation.noise.dim
 
-    def map_leaves(self, function: Callable[[Array, int], Any]) -> Self:
-        initial = None if self.initial is None else self.initial.map_leaves(function)
-        maps = (
-            each.map_leaves(lambda leaf, ndim: function(leaf, ndim + self.time_varying))
-            for each in (self.transition, self.observation)
-        )
-        return self.unchecked(initial, *maps, self.time_varying)
+    @property
+    def event_ndims(self) -> dict[str, int]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return dict.fromkeys(("transition", "observation"), int(self.time_varying))
 
+    def event_sizes(self) -> list[tuple[str, str, int]]:
+        sizes = [("transition", "d", size) for size in self.transition.matrix.shape[-2:]]
+        sizes.append(("observation", "d", self.observation.matrix.shape[-1]))
+        return sizes if self.initial is None else [*sizes, ("initial", "d", self.initial.dim)]
+
+    @refusing_drowned_data
     @compiled("parallel")
     def log_likelihood(
         self, y: Values, mask: Values | None = None, *, parallel: bool = False
     ) -> Float[Array, "..."]:
         """log p(y), for each sequence. Its derivatives are in closed form."""
-        return self._log_likelihood(*self._chain(y, mask), parallel)
+        chain, constant = self._chain(y, mask, for_score=True)
+        return constant + log_likelihood(chain, self.initial is None, parallel)
 
+    @refusing_drowned_data
     @compiled("parallel")
     def filter(self, y: Values, mask: Values | None = None, *, parallel: bool = False) -> Filtered:
         """Each state given the data up to its time."""
-        chain, constant = self._chain(y, mask)
-        gains = find_gains(chain, False, parallel)
-        means = filter_means(chain, gains, parallel)
-        states = means.filtered, gains.root
-        if self.initial is None:
-            unit = diffuse.responses(chain, gains, parallel)
-            states = diffuse.filtered_states(means, unit, gains.root, parallel)
-        return Filtered(_states(*states), self._log_likelihood(chain, constant, parallel))
+        chain, _ = self._chain(y, mask)
+        mean, root, value = posterior.filtered(chain, self.initial is None, parallel)
+        return Filtered(_states(mean, root), self._scored(value, y, mask, parallel))
 
+    @refusing_drowned_data
     @compiled("parallel")
     def smooth(self, y: Values, mask: Values | None = None, *, parallel: bool = False) -> Smoothed:
         """Each state given all the data, and its covariance with the next."""
-        chain, constant = self._chain(y, mask)
-        gains = find_gains(chain, True, parallel)
-        means = filter_means(chain, gains, parallel)
-        mean, links = smooth_means(gains, means, parallel), advanced(gains.from_state)
-        whitened = root_recursion(links, backward_roots(gains), parallel=parallel, reverse=True)
-        root = matmul(gains.root, whitened)
-        before_next = matmul(gains.root, matmul(links, advanced(whitened)))
-        cross = matmul(before_next, advanced(root).mT)
-        if self.initial is None:
-            unit = diffuse.responses(chain, gains, parallel)
-            start, response = diffuse.fit_start(means, unit), smooth_means(gains, unit, parallel)
-            mean, spread = mean + matmul(response, start.mean), matmul(response, start.root)
-            root, cross = (
-                lower_root(beside(root, spread)),
-                cross + matmul(spread, advanced(spread).mT),
-            )
-        value = self._log_likelihood(chain, constant, parallel)
+        chain, _ = self._chain(y, mask)
+        mean, root, cross, value = posterior.smoothed(chain, self.initial is None, parallel)
+        value = self._scored(value, y, mask, parallel)
         cross = jnp.broadcast_to(cross, (*value.shape, *cross.shape[-3:]))
         return Smoothed(_states(mean, root), value, cross[..., :-1, :, :])
 
+    @refusing_drowned_data
     @compiled("sample_shape")
     def sample_posterior(
         self,
@@ -174,18 +154,11 @@ class StateSpaceModel(Batched):
         sample_shape: int | Sequence[int] = (),
     ) -> Float[Array, "... T d"]:
         """Whole paths of states given the data, with `sample_shape` as their first axes."""
-        chain, _ = self._chain(y, mask)
-        gains = find_gains(chain, True, False)
-        means = filter_means(chain, gains, False)
-        *batch, length, d, _ = means.filtered.shape
-        noise = standard_normal(key, (*sample_shape, *batch, length + 1, d, 1), self.dtype)  # pyright: ignore
-        paths = smooth_means(gains, means, False, noise[..., 1:, :, :])
-        if self.initial is None:
-            unit = diffuse.responses(chain, gains, False)
-            start = diffuse.fit_start(means, unit)
-            drawn = start.mean + matmul(start.root, noise[..., :1, :, :])
-            paths = paths + matmul(smooth_means(gains, unit, False), drawn)
-        return paths[..., 0]
+        chain, constant = self._chain(y, mask)
+        batch = jnp.broadcast_shapes(self.batch_shape, constant.shape)
+        shape = (*sample_shape, *batch, chain.length + 1, chain.mean.shape[-2], 1)  # pyright: ignore
+        noise = standard_normal(key, shape, self.dtype)
+        return posterior.drawn(chain, self.initial is None, noise)[..., 0]
 
     @compiled("steps")
     def sample(
@@ -208,7 +181,12 @@ class StateSpaceModel(Batched):
         terms = jnp.concatenate([draw(initial, first_key, 1), shocks], -3)
         matrices = lasting(transition.matrix, steps - 1)
         matrices = jnp.pad(matrices, [(0, 0)] * (matrices.ndim - 3) + [(1, 0), (0, 0), (0, 0)])
-        states = linear_recursion(matrices, terms)[..., 0]
+        states = linear_recursion(matrices, terms)
+        if steps > SHORT_MEMORY:
+            # Shocks that are small beside the state round away, and a second pass restores them.
+            lost = defect(matrices, delayed(terms[..., :1, :, :], states, steps), terms, states)
+            states = states + linear_recursion(matrices, jax.lax.stop_gradient(lost))
+        states = states[..., 0]
         return states, draw(observation(states), sensor_key, steps)[..., 0]
 
     @compiled("steps")
@@ -222,11 +200,14 @@ class StateSpaceModel(Batched):
         self._check_length("steps", steps)
         check_gaussian("state", state, self.transition.noise.dim, self.batch_shape)
         _, transition, observation = self._parts()
-        first = transition.marginal(with_time_axis(state.to_moment()))
-        terms = delayed(first.mean[..., None], transition.offset[..., None], steps)
-        roots = delayed(square_root(first.covariance), square_root(transition.noise), steps)
-        matrix = transition.matrix
-        states = _states(linear_recursion(matrix, terms), root_recursion(matrix, roots))
+        # It is the filter with a sensor that sees nothing, from the time of `state` on.
+        blank = jnp.zeros((1, 1, state.dim), self.dtype)
+        unit = Diagonal.unchecked(jnp.ones((1, 1), self.dtype))
+        blind = LinearGaussian.unchecked(blank, unit, blank[..., 0])
+        y = jnp.zeros((steps + 1, 1), self.dtype)
+        chain, _ = build_chain(with_time_axis(state.to_moment()), transition, blind, y, None)
+        mean, root, _ = posterior.filtered(chain, False, False)
+        states = _states(mean[..., 1:, :, :], root[..., 1:, :, :])
         return states, observation.marginal(states)
 
     def _parts(self) -> tuple[MomentGaussian | None, LinearGaussian, LinearGaussian]:
@@ -254,7 +235,8 @@ class StateSpaceModel(Batched):
                 "`time_varying`, time is the last batch axis of each."
             )
 
-    def _chain(self, y: Array, mask: Array | None) -> tuple[Chain, Scalar]:
+    def _chain(self, y: Array, mask: Array | None, for_score: bool = False) -> tuple[Chain, Scalar]:
+        check_array("y", y)
         if y.ndim < 2 or y.shape[-1] != self.observation_dim:
             raise ValueError(
                 f"`y` must have shape (..., T, {self.observation_dim}), got {y.shape}. Write a "
@@ -263,12 +245,20 @@ class StateSpaceModel(Batched):
         self._check_length("y", y.shape[-2])
         broadcast_batches(self=self.batch_shape, y=y.shape[:-2])
         if mask is not None:
+            if mask.ndim > 1 and mask.shape[-2] not in (1, y.shape[-2]):
+                raise ValueError(
+                    f"`mask` must have the {y.shape[-2]} time steps of `y`, got {mask.shape[-2]}. "
+                    "Time does not broadcast: give `y` a row for every step, and mask those that "
+                    "are missing."
+                )
             mask = as_mask(mask, y, (*self.batch_shape, 1))
             mask = mask if mask.ndim > 1 else mask[None]
-        return build_chain(*self._parts(), y, mask)
+        return build_chain(*self._parts(), y, mask, for_score)
 
-    def _log_likelihood(self, chain: Chain, constant: Scalar, parallel: bool) -> Scalar:
-        return constant + log_likelihood(chain, self.initial is None, parallel)
+    def _scored(self, value: Scalar, y: Array, mask: Array | None, parallel: bool) -> Scalar:
+        """The log-likelihood from a filter's `value`, with its derivative in closed form."""
+        chain, constant = self._chain(y, mask, for_score=True)
+        return constant + with_score(chain, self.initial is None, parallel, value)
 
 
 def _states(mean: Series, root: Series) -> MomentGaussian:

@@ -116,7 +116,7 @@ def _stretched(matrix: Structure, stretch: tuple[Array, ...]) -> Structure:
         diag = matrix.diag * squareplus(stretch[0]) ** 2
         return matrix.unchecked(diag, _shifted(matrix.factor, matrix, stretch[1]))
     if isinstance(matrix, Cholesky):
-        return matrix.unchecked(matmul(matrix.lower, decode_lower(stretch[0])))
+        return matrix.unchecked(matmul(matrix.root(), decode_lower(stretch[0])))
     assert isinstance(matrix, Dense)
     lower = matmul(cholesky(matrix.matrix), decode_lower(stretch[0]))
     return matrix.unchecked(symmetric_part(gram(lower)))

@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
 from gaussjax.inputs import is_traced
+from gaussjax.linalg.arrays import nan_unless
+from gaussjax.promotion import standard_promotion, under_present_promotion
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.training.adam import DecayingAdam
 from gaussjax.training.coordinates import is_stored
@@ -79,16 +81,18 @@ def fit(
     _check_arguments(loss, optimizer, steps, key)
     params, constants = eqx.partition(as_parameters("init", init), eqx.is_inexact_array)
     free = to_free("init", params)
-    _check_factors(params)
+    is_movable = _check_factors(params)
     if optimizer is not None:
         method, point = Given.starting_at(free, optimizer, key is None)
     else:
         method = RestartedLBFGS() if key is None else DecayingAdam(jnp.int32(max(steps, 1)))
         point = params
     problem = _Problem(loss, constants, key)
-    state, version = _start(method, point), fingerprint(_at_start, problem, params)
-    if version is None or is_traced((state, problem)):
-        point, losses = _run_traced(problem, method, state, steps)
+    is_known = not is_traced((problem, point))
+    version = fingerprint(_users_code, problem, method, point) if is_known else None
+    state = _start(method, point) if version is None else _compiled_start(method, point, version)
+    if version is None or is_traced(state):
+        point, losses = _run_traced(problem, method, state, steps, is_movable)
     else:
         point, losses = _run(problem, method, state, version, steps, progress)
     return Fit(eqx.combine(_parameters(method, point), constants), losses)
@@ -142,7 +146,7 @@ def _report(step: int) -> None:
 
 
 def _run_traced(
-    problem: _Problem, method: Method, state: _State, steps: int
+    problem: _Problem, method: Method, state: _State, steps: int, is_movable: Array | bool
 ) -> tuple[PyTree, Float[Array, " steps"]]:
     def step(carry: tuple[_State, PyTree, Array], key: Any) -> tuple[tuple, Array]:
         state, last_good, is_good = carry
@@ -151,16 +155,22 @@ def _run_traced(
         carry = later, select(is_good, state.point, last_good), is_good
         return carry, jnp.where(is_good, value, jnp.nan)
 
-    carry, keys = (state, state.point, jnp.ones((), bool)), _keys(problem, state, steps + 1)
+    carry, keys = (state, state.point, jnp.asarray(is_movable)), _keys(problem, state, steps + 1)
     (_, point, _), losses = jax.lax.scan(step, carry, keys, length=steps + 1)
-    return point, losses[:steps]
+    # A start that would have raised has no last good parameters.
+    return jax.tree.map(lambda x: nan_unless(jnp.isfinite(losses[0]), x), point), losses[:steps]
 
 
-@eqx.filter_jit
+@standard_promotion()
 def _start(method: Method, point: PyTree) -> _State:
     # Weak types would change after one step, and compile the loop twice.
     memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), method.remember(point))
     return _State(jnp.zeros((), jnp.int32), point, memory)
+
+
+@eqx.filter_jit
+def _compiled_start(method: Method, point: PyTree, version: str) -> _State:
+    return _start(method, point)
 
 
 @eqx.filter_jit
@@ -187,12 +197,17 @@ def _advance(
 
 
 def _step(problem: _Problem, method: Method, state: _State, key: Any) -> tuple[_State, Array]:
-    value, point, memory = method.step(lambda params: problem(params, key), *state[1:])
+    loss = under_present_promotion(lambda params: problem(params, key))
+    with standard_promotion():
+        value, point, memory = method.step(loss, *state[1:])
     return state._replace(point=point, memory=memory), value
 
 
-def _at_start(problem: _Problem, params: PyTree) -> Float[Array, ""]:
-    return problem(params, problem.key)
+def _users_code(problem: _Problem, method: Method, point: PyTree) -> PyTree:
+    """All that a step runs besides the library: the loss, its gradient and a given optimiser."""
+    if isinstance(method, Given):
+        return _step(problem, method, _start(method, point), problem.key)
+    return jax.value_and_grad(problem)(point, problem.key)
 
 
 def _keys(problem: _Problem, state: _State, count: int) -> PRNGKeyArray | None:
@@ -217,15 +232,21 @@ def _check_arguments(loss: Any, optimizer: Any, steps: Any, key: Any) -> None:
         raise ValueError(f"`key` must be a random key, such as `jax.random.key(0)`; got {key!r}.")
 
 
-def _check_factors(params: PyTree) -> None:
+def _check_factors(params: PyTree) -> Array | bool:
+    """Whether a gradient can part the columns of every low-rank factor. Raises if known not to."""
+    is_movable = True
     for path, node in jax.tree.leaves_with_path(params, is_leaf=is_stored):
-        if not isinstance(node, LowRank) or is_traced(node) or node.factor.size == 0:
+        if not isinstance(node, LowRank) or node.factor.size == 0:
             continue
-        factor = np.asarray(node.factor)
-        equal = [(factor[..., :j] == factor[..., j, None]).all(-2) for j in range(factor.shape[-1])]
-        if (factor == 0).all(-2).any() or any(pairs.any() for pairs in equal):
+        factor = node.factor if is_traced(node.factor) else np.asarray(node.factor)
+        is_stuck = (factor == 0).all(-2).any()
+        for j in range(1, factor.shape[-1]):
+            is_stuck |= (factor[..., :j] == factor[..., j, None]).all(-2).any()
+        if not is_traced(is_stuck) and is_stuck:
             raise ValueError(
                 f"`init{jax.tree_util.keystr(path)}.factor` has a column that is all zero or equal "
                 "to another, which no gradient can change. Start from small random values, such "
                 f"as `0.1 * jax.random.normal(key, {factor.shape})`."
             )
+        is_movable = ~is_stuck & is_movable
+    return is_movable  # pyright: ignore[reportReturnType]

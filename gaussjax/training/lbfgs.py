@@ -21,8 +21,10 @@ _DIRECTIONS = optax.scale_by_lbfgs(memory_size=30)
 _TRIALS = 25
 # Beyond this stretch a chart's units are out of date.
 _CHART_RADIUS = 1.0
-# Steps that find no lower loss: so many restart the search, and twice as many end it.
+# Steps without progress: so many restart the search, and twice as many end it.
 _PATIENCE = 15
+# A gradient counts as progress under this share of the last one that did.
+_FLATTER = 0.9
 
 
 class _Probe(NamedTuple):
@@ -42,16 +44,17 @@ class _Search(NamedTuple):
 class _Memory(NamedTuple):
     search: _Search
     best: Value
+    flattest: Value
     stalls: Int[Array, ""]
 
 
 @final
 class RestartedLBFGS(Method):
-    """L-BFGS whose steps cost nothing once the loss has stopped falling."""
+    """L-BFGS whose steps cost nothing once the loss and its gradient have stopped falling."""
 
     def remember(self, point: PyTree) -> _Memory:
         search = _restart(point)
-        return _Memory(search, search.here.value, jnp.zeros((), jnp.int32))
+        return _Memory(search, search.here.value, search.here.value, jnp.zeros((), jnp.int32))
 
     def step(self, loss: Objective, point: PyTree, memory: _Memory) -> tuple[Value, PyTree, Any]:
         return jax.lax.cond(
@@ -88,7 +91,11 @@ def _descend(loss: Objective, point: PyTree, memory: _Memory) -> tuple[Value, Py
     step, reached = as_step(search.here.position), search.here.value
     has_moved = (search.here.position != before.position).any()
     point = select(has_moved, moved(anchor, step), point)
-    stalls = jnp.where(reached < memory.best, 0, memory.stalls + 1)
+    # A large constant in the loss can round away progress that the gradient still shows.
+    steepness = jnp.abs(search.here.grad).sum()
+    is_flatter = steepness < _FLATTER * memory.flattest
+    stalls = jnp.where((reached < memory.best) | is_flatter, 0, memory.stalls + 1)
+    flattest = jnp.where(is_flatter, steepness, memory.flattest)
     stretches = [jnp.abs(leaf).max(initial=0) for leaf in jax.tree.leaves(step.stretches)]
     restarts = (
         (jnp.array([0, *stretches]).max() > _CHART_RADIUS) | ~has_moved | (stalls == _PATIENCE)
@@ -96,7 +103,7 @@ def _descend(loss: Objective, point: PyTree, memory: _Memory) -> tuple[Value, Py
     fresh = _restart(point)
     search = select(restarts, fresh._replace(here=fresh.here._replace(value=reached)), search)
     value = jnp.where(jnp.isfinite(before.grad).all(), before.value, jnp.nan)
-    return value, point, _Memory(search, jnp.minimum(memory.best, reached), stalls)
+    return value, point, _Memory(search, jnp.minimum(memory.best, reached), flattest, stalls)
 
 
 def _line_search(

@@ -29,6 +29,7 @@ from gaussjax.linalg.arrays import (
     symmetric_part,
 )
 from gaussjax.linalg.triangular import cholesky
+from gaussjax.promotion import standard_promotion
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
@@ -42,6 +43,8 @@ G = TypeVar("G", bound=Gaussian)
 
 # A pivot of M within this many roundings of zero may truly be zero.
 _ROUNDINGS = 4
+# A log-concave problem keeps M above (1 - r) I. Rounding must not take it under this share of that.
+_SLACK = 0.9
 
 
 def natural_gradient_step(
@@ -50,8 +53,9 @@ def natural_gradient_step(
     """One natural gradient step on `loss(gaussian)`: the new Gaussian, and the loss before it.
 
     K' = K + 2 r dL/dS and m' = m - r K'^-1 dL/dm, so r = 1 solves a conjugate problem. A step
-    that would make K' indefinite is shortened until K' is at least K / 2. The form and structure
-    are kept, and a `NaturalGaussian` comes back normalised. O(d^3), or O(d) for `Diagonal`.
+    is shortened until K' is at least K / 2, unless r <= 1 and K' is above 0.9 (1 - r) K, as it is
+    in any log-concave problem. The form and structure are kept, and a `NaturalGaussian` comes
+    back normalised. O(d^3), or O(d) for `Diagonal`.
     """
     gaussian, step_size = _read_arguments(gaussian, step_size)
     value, slopes = jax.value_and_grad(lambda step: scalar_loss(loss(_nudged(gaussian, *step))))(
@@ -88,7 +92,7 @@ def _stored(gaussian: Gaussian) -> Any:
 
 
 def _lower(matrix: Dense | Cholesky) -> Square:
-    return matrix.lower if isinstance(matrix, Cholesky) else cholesky(matrix.matrix)
+    return matrix.root() if isinstance(matrix, Cholesky) else cholesky(matrix.matrix)
 
 
 def _like(gaussian: Gaussian, mean: Vector, stored: Structure) -> Any:
@@ -98,11 +102,13 @@ def _like(gaussian: Gaussian, mean: Vector, stored: Structure) -> Any:
 
 
 @jax.jit
+@standard_promotion()
 def _origin(gaussian: Gaussian) -> tuple[Vector, Array]:
     return jnp.zeros_like(gaussian.mean), jnp.zeros_like(jax.tree.leaves(_stored(gaussian))[0])
 
 
 @jax.jit
+@standard_promotion()
 def _nudged(gaussian: Gaussian, shift: Vector, stretch: Array) -> Any:
     """The Gaussian with mean m + `shift`, and stored root L (I + `stretch`)."""
     stored = _stored(gaussian)
@@ -115,13 +121,14 @@ def _nudged(gaussian: Gaussian, shift: Vector, stretch: Array) -> Any:
 
 
 @jax.jit
+@standard_promotion()
 def _descend(gaussian: Gaussian, slope: Vector, strain: Array, step_size: Array) -> Any:
     stored, is_precision = _stored(gaussian), isinstance(gaussian.covariance, Inverse)
     step_size = step_size.astype(slope.dtype)
     # Stretching the precision shrinks the covariance.
     strain = -strain if is_precision else strain
     if isinstance(stored, Diagonal):
-        is_safe = 1 + step_size * strain > _ROUNDINGS * eps(strain)
+        is_safe = 1 - _floor(step_size) + step_size * strain > _ROUNDINGS * eps(strain)
         rates = jnp.where(is_safe, step_size, -0.5 / jnp.where(is_safe, -1, strain))
         ratio = 1 + rates * strain
         stored = stored.unchecked(stored.diag * ratio if is_precision else stored.diag / ratio)
@@ -138,12 +145,18 @@ def _descend(gaussian: Gaussian, slope: Vector, strain: Array, step_size: Array)
     return _like(gaussian, gaussian.mean - covariance.matvec(rates * slope), stored)
 
 
+def _floor(step_size: Array) -> Array:
+    """The least eigenvalue of M in a full step. Near zero, noise would throw the mean far away."""
+    return jnp.where(step_size > 1, 0.5, jnp.minimum(0.5, _SLACK * (1 - step_size)))
+
+
 def _safe_share(curvature: Square, step_size: Array) -> Scalar:
-    """The share of the step to take: 1 if M is definite, else one that keeps M above I / 2."""
+    """The share of the step to take: 1 if M is above its floor, else one that keeps M > I / 2."""
 
     def fails(share: Scalar) -> Array:
-        whitened = eye_like(curvature) + (share * step_size)[..., None, None] * curvature
-        pivots = diagonal(cholesky(whitened)) ** 2
+        floor = jnp.where(share < 1, 0.5, _floor(step_size))[..., None, None]
+        change = (share * step_size)[..., None, None] * curvature
+        pivots = diagonal(cholesky((1 - floor) * eye_like(curvature) + change)) ** 2
         is_definite = (jnp.isfinite(pivots) & (pivots > _ROUNDINGS * eps(pivots))).all(-1)
         return ~is_definite & (share > 0) & jnp.isfinite(curvature).all((-2, -1))
 
@@ -152,8 +165,7 @@ def _safe_share(curvature: Square, step_size: Array) -> Scalar:
         return share, fails(share)
 
     start = jnp.full_like(curvature[..., 0, 0], 2)
-    share, _ = jax.lax.while_loop(lambda carry: carry[1].any(), halve, (start, start > 0))
-    return jnp.where(share < 1, share / 2, share)
+    return jax.lax.while_loop(lambda carry: carry[1].any(), halve, (start, start > 0))[0]
 
 
 def _definite_gram(lower: Square) -> Square:

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from gaussjax.containers import is_sparse
 from gaussjax.inputs import floats
+from gaussjax.pytree import aligned
 
 
 def as_parameters(name: str, tree: PyTree) -> PyTree:
@@ -17,7 +19,7 @@ def as_parameters(name: str, tree: PyTree) -> PyTree:
     Numbers, lists of numbers, and arrays of numbers are parameters. Inside an Equinox module only
     floating arrays are, since there a plain number is a setting such as a dropout rate.
     """
-    nodes, outline = jax.tree.flatten_with_path(tree, is_leaf=_is_unit)
+    nodes, outline = jax.tree.flatten_with_path(aligned(tree), is_leaf=_is_unit)
     named, rebuilt = {}, []
     for path, node in nodes:
         is_module = isinstance(node, eqx.Module)
@@ -37,8 +39,10 @@ def as_parameters(name: str, tree: PyTree) -> PyTree:
 
 
 def _is_unit(node: Any) -> bool:
-    return isinstance(node, eqx.Module) or (
-        isinstance(node, list) and _list_shape(node) is not None
+    return (
+        isinstance(node, eqx.Module)
+        or is_sparse(node)
+        or (isinstance(node, list) and _list_shape(node) is not None)
     )
 
 
@@ -56,7 +60,9 @@ def _list_shape(node: Any) -> tuple[int, ...] | None:
 def _is_numeric(leaf: Any) -> bool:
     if eqx.is_array(leaf):
         return jnp.issubdtype(leaf.dtype, jnp.number)
-    return type(leaf) in (int, float, complex, list) or hasattr(leaf, "__array__")
+    return (
+        type(leaf) in (int, float, complex, list) or hasattr(leaf, "__array__") or is_sparse(leaf)
+    )
 
 
 def scalar_loss(value: Any) -> Float[Array, ""]:

@@ -1,5 +1,6 @@
 """Any pytree of arrays, Gaussians and models as one vector without constraints, and back."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from gaussjax.inputs import Shape, Values, floats, is_traced
-from gaussjax.module import Batched
+from gaussjax.inputs import Shape, Values, float_arrays, is_traced
+from gaussjax.promotion import standard_promotion
+from gaussjax.pytree import Node, aligned
 from gaussjax.training.coordinates import decode, encode, is_stored, map_matrices
 from gaussjax.training.parameters import as_parameters
 
@@ -41,7 +43,7 @@ class Builder(eqx.Module):
 
     def __call__(self, vector: Values) -> PyTree:
         """The tree at `vector`, of shape (..., size). Its leading axes become batch axes."""
-        (vector,) = floats(vector=vector)
+        (vector,) = float_arrays(vector=vector)
         if vector.shape[-1:] != (self.size,):
             raise ValueError(
                 f"`vector` must have shape (..., {self.size}), got {vector.shape}. Give the layer "
@@ -79,7 +81,8 @@ def unconstrain(tree: PyTree) -> tuple[Float[Array, " size"], Builder]:
 
 def flattened(free: PyTree) -> tuple[Float[Array, " size"], Builder]:
     """The vector and builder of a tree that `to_free` made."""
-    leaves, outline = jax.tree.flatten(free)
+    leaves = jax.tree.leaves(free)
+    outline = jax.tree.structure(_rebuilt(jax.tree.map(lambda leaf: 0, free)))
     shapes = tuple(leaf.shape if eqx.is_inexact_array(leaf) else None for leaf in leaves)
     constants = tuple(None if eqx.is_inexact_array(leaf) else _freeze(leaf) for leaf in leaves)
     vector = _concatenate(eqx.filter(leaves, eqx.is_inexact_array))
@@ -96,6 +99,7 @@ def to_free(name: str, tree: PyTree) -> PyTree:
 
 
 @jax.jit
+@standard_promotion()
 def _encode(arrays: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
     free = map_matrices(encode, arrays)
     return free, jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(free)]).all()
@@ -119,11 +123,13 @@ def _explain(name: str, arrays: PyTree, free: PyTree) -> None:
 
 
 @jax.jit
+@standard_promotion()
 def _concatenate(leaves: list[Array | None]) -> Float[Array, " size"]:
     return jnp.concatenate([leaf.ravel() for leaf in leaves if leaf is not None])
 
 
 @jax.jit
+@standard_promotion()
 def _decode(build: Builder, vector: Float[Array, "... size"]) -> PyTree:
     batch = vector.shape[:-1]
     sizes = [math.prod(shape) for shape in build.shapes if shape is not None]
@@ -132,27 +138,21 @@ def _decode(build: Builder, vector: Float[Array, "... size"]) -> PyTree:
     def single(*pieces: Array) -> PyTree:
         found = iter(pieces)
         leaves = [None if shape is None else next(found).reshape(shape) for shape in build.shapes]
-        return map_matrices(decode, build.outline.unflatten(leaves))
+        return _rebuilt(map_matrices(decode, build.outline.unflatten(leaves)))
 
-    tree = functools.reduce(lambda function, _: jax.vmap(function), batch, single)(*pieces)
-    return _aligned(tree, len(batch)) if batch else tree
+    # The caller rebuilds the tree from these leaves alone, so they must broadcast as they are.
+    return aligned(functools.reduce(lambda function, _: jax.vmap(function), batch, single)(*pieces))
 
 
-def _aligned(tree: PyTree, leading: int) -> PyTree:
-    """Inserts axes after the `leading` new ones, so that leaves shared by a batch broadcast."""
+def _rebuilt(tree: PyTree) -> PyTree:
+    """`tree` with no memory of its shapes, since a triangle's coordinates lack one of its axes."""
 
-    def align(node: Any) -> Any:
-        if not isinstance(node, Batched):
+    def rebuild(node: Any) -> Any:
+        if not isinstance(node, Node):
             return node
-        ranks = []
-        node.map_leaves(lambda leaf, ndim: ranks.append(leaf.ndim - ndim))
-        return node.map_leaves(
-            lambda leaf, ndim: jnp.expand_dims(
-                leaf, range(leading, leading + max(ranks) - (leaf.ndim - ndim))
-            )
-        )
+        return node.unchecked(*(rebuild(getattr(node, f.name)) for f in dataclasses.fields(node)))
 
-    return jax.tree.map(align, tree, is_leaf=lambda node: isinstance(node, Batched))
+    return jax.tree.map(rebuild, tree, is_leaf=lambda node: isinstance(node, Node))
 
 
 def _freeze(leaf: Any) -> Any:
