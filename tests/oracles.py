@@ -1,5 +1,6 @@
 """Textbook formulas in NumPy float64, and random structures beside their dense matrices."""
 
+import jax
 import numpy as np
 
 import gaussjax as gj
@@ -112,7 +113,7 @@ def dense_of(structure):
     """The matrix that a structure's leaves stand for, in float64 and without gaussjax."""
     if isinstance(structure, gj.Inverse):
         return np.linalg.inv(dense_of(structure.inverse()))
-    leaves = {name: np.asarray(leaf, float) for name, leaf in vars(structure).items()}
+    leaves = {key.name: np.asarray(x, float) for (key,), x in jax.tree.leaves_with_path(structure)}
     matrix = leaves.get("matrix", 0)
     if "diag" in leaves:
         matrix = matrix + leaves["diag"][..., None] * np.eye(structure.dim)

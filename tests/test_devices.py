@@ -72,6 +72,7 @@ def test_the_list_has_every_public_call():
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_every_product_keeps_full_precision(group):
     products = re.findall(r"stablehlo\.dot_general.*", exported(group).mlir_module())
     assert len(products) > 20
@@ -80,6 +81,7 @@ def test_every_product_keeps_full_precision(group):
 
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+@pytest.mark.slow
 def test_sharded_equals_unsharded(group, mode):
     mesh = mesh_of(AxisType.Auto if mode == "automatic" else AxisType.Explicit)
     losses = functools.partial(public_calls.losses, GROUPS[group])
@@ -97,6 +99,33 @@ def test_sharded_equals_unsharded(group, mode):
     for name in expected:
         assert_close(values[name], expected[name])
     jax.tree.map(assert_close, gradients, expected_gradients)
+
+
+def sums_inside_branches(jaxpr, is_inside=False):
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if is_inside and name.startswith("psum"):
+            yield name
+        for value in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(inner := getattr(value, "jaxpr", value), "eqns"):
+                yield from sums_inside_branches(inner, is_inside or name == "cond")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", GROUPS)
+def test_shards_may_take_different_branches(group):
+    """A sum over devices in a branch would wait for ever for those that took the other."""
+    found = []
+    for name, call in GROUPS[group].items():
+        losses = jax.shard_map(
+            functools.partial(public_calls.losses, {name: call}),
+            mesh=mesh_of(AxisType.Auto),
+            in_specs=(P("rows"), P()),
+            out_specs=P("rows"),
+        )
+        if any(sums_inside_branches(with_gradients(losses).trace(*INPUTS).jaxpr.jaxpr)):
+            found.append(name)
+    assert found == []
 
 
 @pytest.mark.parametrize("other_axis", [AxisType.Auto, AxisType.Explicit])
@@ -126,6 +155,7 @@ def test_indices_first_used_under_a_mesh_do_not_remember_it():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_low_rank_with_its_coordinates_sharded(rng, axis_type):
     mesh, d = mesh_of(axis_type), 4004
 
@@ -153,6 +183,7 @@ def test_low_rank_with_its_coordinates_sharded(rng, axis_type):
 
 
 @pytest.mark.parametrize("d", [5, 20, 80])
+@pytest.mark.slow
 def test_accelerator_kernels_give_the_same_answers(rng, monkeypatch, d):
     """Runs the choices made for GPU and TPU on this platform."""
     p, mean, covariance = oracles.random_gaussian(rng, "Dense", d, (2,))

@@ -37,3 +37,12 @@ def test_page(path, as_users_run, tmp_path, monkeypatch):
         # The padding makes a traceback give the page's own line numbers.
         padding = "\n" * text.count("\n", 0, block.start(2))
         exec(compile(padding + textwrap.dedent(block[2]), path, "exec"), vars(page))
+
+
+def test_every_shortcut_names_a_test_that_exists():
+    text = (ROOT / "docs" / "numerics.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| .*", text.partition("## Shortcuts")[2].partition("\n## ")[0], re.M)
+    named = [re.findall(r"`(test_\w+)`", row) for row in rows if not row.startswith("| Shortcut")]
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
+    assert len(named) > 50 and all(named)
+    assert [name for row in named for name in row if f"def {name}(" not in sources] == []

@@ -25,6 +25,7 @@ def wine():
 
 @pytest.mark.parametrize("form", ["moment", "natural"])
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.slow
 def test_both_divergences_reach_their_optima(rng, name, form):
     # In three dimensions only a diagonal cannot equal the target.
     kind = name if form == "moment" else f"{name}.inverse"
@@ -210,6 +211,55 @@ def test_a_loss_sees_changes_in_settings_and_inside_loops():
 
     for target, index in [(1.0, 0), (1.0, 1), (2.0, 1)]:
         assert_close(gj.fit(loss, np.zeros(2), SGD, steps=60).params, target * np.eye(2)[index])
+
+
+@pytest.mark.usefixtures("as_users_run")
+def test_a_loss_sees_the_constants_of_a_compiled_function_that_it_calls():
+    def loss(w):
+        return -density(w)
+
+    for mean in (1.0, 5.0):
+        density = jax.jit(gj.MomentGaussian(np.full(2, mean), 0.5, validate=False).log_prob)
+        assert_close(gj.fit(loss, np.zeros(2), SGD, steps=60).params, [mean, mean], 1e-6)
+
+
+def test_a_fit_sees_changes_in_a_derivative_rule_a_callback_and_a_schedule():
+    @jax.custom_jvp
+    def sloped(w):
+        return w
+
+    sloped.defjvps(lambda tangent, *_: slope * tangent)
+
+    def loss(w):
+        return sloped(w) * jax.pure_callback(read, jax.ShapeDtypeStruct((), w.dtype))
+
+    optimizer, one = optax.sgd(lambda step: rate), lambda: np.float64(1)
+    cases = [(1, 1, one), (2, 1, one), (2, 3, one), (2, 3, lambda: np.float64(5))]
+    for slope, rate, read in cases:
+        assert gj.fit(loss, 0.0, optimizer, steps=1).params == -slope * rate * read()
+    for slope in (1, 2):
+        assert gj.fit(sloped, 0.0, SGD, steps=1).params == -slope / 4
+
+
+@pytest.mark.usefixtures("as_users_run")
+def test_the_default_stops_early_only_at_the_minimum():
+    def loss(offset, scales, w):
+        return offset + jnp.sum((scales * (w - 3)) ** 2)
+
+    # The loss itself shows no progress long before the parameters have settled.
+    for offset, spread in [(0, 1), (0, 1e3), (1e4, 1e2), (1e8, 1e2)]:
+        bound = jax.tree_util.Partial(loss, np.float32(offset), np.geomspace(1, spread, 20))
+        assert_close(gj.fit(bound, np.zeros(20), steps=3000).params, np.full(20, 3), 1e-4)
+
+
+def test_under_tracing_a_bad_start_gives_nan():
+    def solve(diag, factor):
+        return gj.fit(lambda m: m.logdet(), gj.LowRank(diag, factor), SGD, steps=2)
+
+    factors = np.array([[[1.0], [2]], [[0], [0]], [[1], [2]]])
+    fitted, losses = jax.jit(jax.vmap(solve))(np.array([1.0, 1, 0]), factors)
+    for result in (fitted.diag, fitted.factor, losses):
+        assert np.isfinite(result[0]).all() and np.isnan(result[1:]).all()
 
 
 def test_fits_run_under_jit_and_vmap():

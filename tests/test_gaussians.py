@@ -19,6 +19,7 @@ ALTERNATING = [(kind, FORMS[(i + i // 4) % 2]) for i, kind in enumerate(KINDS)]
     [(*case, 5, (2,)) for case in ALTERNATING]
     + [("Dense", "natural", 1, ()), ("LowRank", "moment", 1, ())],
 )
+@pytest.mark.slow
 def test_moments_and_densities(rng, kind, form, dim, batch):
     gaussian, mean, covariance = random_gaussian(rng, kind, dim, batch, form)
     x, a = rng.normal(size=(3, 1, dim)), rng.normal(size=(2, dim))
@@ -105,6 +106,7 @@ def check_partition(gaussian, mean, covariance, indices, values, marginal, condi
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_marginal_and_condition(rng, kind, form):
     gaussian, *moments = random_gaussian(rng, kind, 5, (2,), form)
     values, traced = rng.normal(size=5), np.array([-1, 1])
@@ -163,6 +165,7 @@ def test_the_gaussian_of_no_coordinates(rng, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_kl_to_every_kind(rng, kind):
     p, *p_moments = random_gaussian(rng, kind, 3)
     others = {other: random_gaussian(rng, other, 3, form=FORMS[other == kind]) for other in KINDS}
@@ -184,6 +187,7 @@ def test_kl_to_every_kind(rng, kind):
         ("Cholesky.inverse", "Dense.inverse", "Cholesky"),
     ],
 )
+@pytest.mark.slow
 def test_sums_and_cross_entropy_broadcast(rng, first, second, kind_of_sum):
     p, p_mean, p_matrix = random_gaussian(rng, first, 3, (2, 1), FORMS["inverse" in first])
     q, q_mean, q_matrix = random_gaussian(rng, second, 3, (3,))

@@ -39,6 +39,7 @@ def test_low_rank_with_a_tiny_diagonal_entry(first, right):
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (5, 4), (300, 6, 2), (200, 5)])
+@pytest.mark.slow
 def test_a_low_rank_gaussian_is_at_no_distance_from_itself(rng, shape):
     diag = 10 ** rng.uniform(-4, 1, shape[:-1])
     gaussian = centred(gj.LowRank(diag, rng.normal(size=shape)))
@@ -63,6 +64,7 @@ def test_kl_between_close_matrices_is_never_negative(rng):
 
 
 @pytest.mark.parametrize("ratio", [1.00001, 1.001])
+@pytest.mark.slow
 def test_kl_between_close_low_rank_matrices_is_within_a_few_roundings(rng, ratio):
     diag, factor = rng.uniform(0.5, 2, (200, 7)), rng.normal(size=(200, 7, 3))
     p, q = (gj.LowRank(diag * s**2, factor * s) for s in (1, ratio))
@@ -197,6 +199,7 @@ def low_rank_calls(diag, factor, other_diag, other_factor, x):
 
 
 @pytest.mark.parametrize("decades", [0, 15])
+@pytest.mark.slow
 def test_low_rank_with_tiny_entries_at_any_scale(rng, decades):
     dim, rank = 7, 3
     (d, u), (e, v) = (hard_low_rank(rng, 200, dim, rank) for _ in range(2))
@@ -385,6 +388,7 @@ def test_imputing_from_coordinates_that_nearly_determine_each_other():
 
 
 @pytest.mark.parametrize("kind", oracles.KINDS)
+@pytest.mark.slow
 def test_a_singular_gaussian_is_infinitely_far_from_any_other(rng, kind):
     other = centred(oracles.random_structure(rng, kind, 2)[0])
     for singular in (gj.Diagonal([0, 1]), gj.Cholesky([[[0, 0], [1, 1]], [[1, 0], [1, 0]]])):

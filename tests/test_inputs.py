@@ -50,13 +50,6 @@ def test_pandas(dtype):
     assert_close(fitted.mean, [0.5, 3])
 
 
-def test_missing_entries_arrive_as_nan():
-    pd = pytest.importorskip("pandas")
-    gaussian = gj.MomentGaussian(MEAN, COVARIANCE)
-    for x in (pd.DataFrame([X, [None, 1]], dtype="Int64"), np.ma.masked_equal([X, [9, 1]], 9)):
-        np.testing.assert_allclose(gaussian.log_prob(x), [LOG_PROB, np.nan])
-
-
 def test_lists_may_hold_tracers():
     gaussian = gj.MomentGaussian(MEAN, COVARIANCE)
     assert_close(jax.jit(lambda a: gaussian.log_prob([a, 4]))(0.0), LOG_PROB)

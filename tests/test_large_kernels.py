@@ -33,6 +33,7 @@ STRIPS = [(16, 1, ()), (13, 3, ()), (37, 8, ()), (50, 2, (3,))]
 
 
 @pytest.mark.parametrize(("d", "k", "batch"), PANELS + STRIPS)
+@pytest.mark.slow
 def test_panels_and_strips(rng, d, k, batch):
     lower, matrix, y = problem(rng, d, k, batch)
     mean, posterior, raised = jax.jit(updated)(lower, matrix, y)
@@ -75,6 +76,7 @@ def test_large_inverse_and_its_derivatives(rng):
 
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
+@pytest.mark.slow
 def test_panels_of_a_sharded_batch(rng, mode):
     lower, matrices, y = problem(rng, 70, 2, (4,))
     kind = AxisType.Explicit if mode == "explicit" else AxisType.Auto

@@ -13,7 +13,12 @@ PACKAGE = Path(gaussjax.__file__).parent
 FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 # Each may import from itself and from those before it.
 LAYERS = [
+    "promotion",
     "sharding",
+    "layout",
+    "pytree",
+    "containers",
+    "missing",
     "inputs",
     "module",
     "linalg",

@@ -122,6 +122,7 @@ def test_fewer_rows_than_unknowns_are_nan(rng):
 
 
 @pytest.mark.parametrize("collinearity", [0, 1e7])
+@pytest.mark.slow
 def test_large_design_with_and_without_the_normal_equations(rng, collinearity):
     """Columns that are nearly equal would lose every digit to the normal equations."""
     matrix = rng.normal(size=(12_000, 3)) + collinearity * rng.normal(size=(12_000, 1))

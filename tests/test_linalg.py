@@ -116,6 +116,7 @@ def test_cholesky_update(rng, dim, rank, factors, batch, is_lower):
 
 @pytest.mark.parametrize("downdate", [False, True])
 @pytest.mark.parametrize("dim", [3, 70])
+@pytest.mark.slow
 def test_cholesky_update_derivatives(rng, dim, downdate):
     point, direction = (
         (random_lower(rng, dim), rng.normal(size=(dim, 2)) / (10 * np.sqrt(dim))) for _ in range(2)
@@ -165,6 +166,7 @@ def random_blocks(rng, m, n, batch=()):
 
 
 @pytest.mark.parametrize(("m", "n", "batch"), [(3, 1, ()), (4, 3, (70,)), (7, 20, (2,))])
+@pytest.mark.slow
 def test_identities_on_blocks_of_unequal_sizes(rng, m, n, batch):
     inverse, u, v, d = random_blocks(rng, m, n, batch)
     a = np.linalg.inv(inverse)
@@ -186,6 +188,7 @@ def test_identities_on_blocks_of_unequal_sizes(rng, m, n, batch):
     assert_all_close(jax.jit(identities)(inverse, u, v, d), expected)
 
 
+@pytest.mark.slow
 def test_identity_derivatives(rng):
     inverse, u, v, d = random_blocks(rng, 3, 2)
     point = inverse + 4 * np.eye(3), u / 4, v / 4, d + 4 * np.eye(2)

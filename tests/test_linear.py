@@ -169,6 +169,7 @@ def random_root(rng, dim, zero_columns=()):
         ("Cholesky", "Diagonal", 3, 70, [0, 2]),
     ],
 )
+@pytest.mark.slow
 def test_zero_and_singular_noise_and_priors_with_gradients(
     rng, prior_kind, noise_kind, k, d, exact
 ):

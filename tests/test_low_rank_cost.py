@@ -66,6 +66,7 @@ def test_no_call_makes_a_square_array(kind, form):
 
 
 @pytest.mark.parametrize("kind", STRUCTURED)
+@pytest.mark.slow
 def test_no_divergence_makes_a_square_array(kind):
     def calls(p, others):
         return [(p.kl_divergence(q), p.cross_entropy(q)) for q in others]
@@ -75,6 +76,7 @@ def test_no_divergence_makes_a_square_array(kind):
 
 
 @pytest.mark.usefixtures("as_users_run")
+@pytest.mark.slow
 def test_condition_then_kl_then_gradient_in_a_hundred_thousand_dimensions():
     def loss(joint, target):
         return joint.condition(slice(0, 10), 1.0).kl_divergence(target)

@@ -32,6 +32,7 @@ def impute(mean, covariance, x, mask):
 @pytest.mark.parametrize(
     "kind", ["Diagonal", "Dense.inverse", "Cholesky.inverse", "LowRank.inverse"]
 )
+@pytest.mark.slow
 def test_log_prob_and_impute(rng, kind):
     form = "natural" if kind in ("Dense.inverse", "Diagonal") else "moment"
     gaussian, mean, covariance = random_gaussian(rng, kind, 4, form=form)
@@ -86,6 +87,7 @@ def test_nan_under_the_mask_reaches_no_gradient(rng, kind):
         ("natural", "Dense.inverse", "Dense.inverse", 3),
     ],
 )
+@pytest.mark.slow
 def test_update_with_a_mask_for_each_row(rng, form, prior_kind, noise_kind, d):
     prior, mean, covariance = random_gaussian(rng, prior_kind, d, form=form)
     noise, dense = random_structure(rng, noise_kind, 4)

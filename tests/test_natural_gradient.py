@@ -7,6 +7,7 @@ import pytest
 from oracles import assert_close, random_gaussian
 
 import gaussjax as gj
+from gaussjax.training.natural_gradient import _definite_gram
 
 CASES = [
     ("Dense", "moment"),
@@ -78,3 +79,56 @@ def test_bad_arguments_are_refused(covariance, size, message):
         gj.natural_gradient_step(
             lambda q: q.mean, gj.MomentGaussian(0.0, covariance(), validate=False), size
         )
+
+
+@pytest.mark.usefixtures("as_users_run")
+@pytest.mark.parametrize("structure", [gj.Cholesky, lambda eye: gj.Diagonal(np.diag(eye))])
+def test_a_step_is_shortened_on_one_side_of_its_floor(structure):
+    start = gj.MomentGaussian(0.0, structure(np.eye(2)), validate=False)
+
+    @jax.jit
+    def new_precision(size, unguarded):
+        def loss(q):
+            return (unguarded - 1) / (2 * size) * q.variance[0]
+
+        return gj.natural_gradient_step(loss, start, size)[0].precision_matrix[0, 0]
+
+    for size, unguarded in [(0.1, 0.51), (0.5, 0.5), (0.9, 0.1), (1, 1e-3), (2, 0.51)]:
+        np.testing.assert_allclose(new_precision(float(size), unguarded), unguarded, rtol=1e-3)
+    for size, unguarded in [(0.1, 0.49), (0.1, 1e-4), (0.9, 0.08), (1, 0.0), (1, -1.0), (2, 0.4)]:
+        assert 0.4999 < new_precision(float(size), unguarded) < 0.76
+
+
+@pytest.mark.usefixtures("as_users_run")
+def test_noisy_steps_reach_the_posterior_from_every_seed(rng):
+    x = rng.normal(size=(2000, 5))
+    chance = 1 / (1 + np.exp(-x @ rng.normal(size=5)))
+    signed = x * np.where(rng.uniform(size=2000) < chance, 1, -1)[:, None]
+    prior = gj.MomentGaussian(0.0, gj.Cholesky(np.eye(5)), validate=False)
+
+    def step(q, key):
+        rows, draws = jax.random.split(key)
+
+        def loss(q):
+            margins = jax.random.choice(rows, signed, (64,)) @ q.sample(draws, 4).T
+            return 2000 * jax.nn.softplus(-margins).mean() + q.kl_divergence(prior)
+
+        return gj.natural_gradient_step(loss, q, 0.1)
+
+    keys = jax.random.split(jax.random.key(0), (20, 300))
+    means = jax.jit(jax.vmap(lambda keys: jax.lax.scan(step, prior, keys)[0].mean))(keys)
+    mode = np.zeros(5)
+    for _ in range(20):
+        miss = 1 / (1 + np.exp(signed @ mode))
+        curvature = np.eye(5) + signed.T * miss * (1 - miss) @ signed
+        mode += np.linalg.solve(curvature, miss @ signed - mode)
+    assert np.abs(means - mode).max() < 0.6
+
+
+@pytest.mark.usefixtures("as_users_run")
+def test_a_dense_result_is_raised_only_by_rounding():
+    lower = np.float32([[[1, 0], [1, pivot]] for pivot in (1, 1e-2, 1e-3, 1e-5)])
+    found, exact = np.float64(_definite_gram(lower)), np.float64(lower) @ lower.mT
+    np.testing.assert_allclose(found[:2], exact[:2], rtol=1e-7)
+    np.testing.assert_allclose(found, exact, rtol=4e-6)
+    assert (np.linalg.eigvalsh(found) > 0).all()

@@ -15,6 +15,7 @@ import gaussjax as gj
 
 numpyro = pytest.importorskip("numpyro")
 bridge = pytest.importorskip("gaussjax.numpyro")
+control_flow = pytest.importorskip("numpyro.contrib.control_flow")
 dist, infer = numpyro.distributions, numpyro.infer
 KEY = jax.random.key(0)
 
@@ -144,3 +145,55 @@ def test_a_state_space_model_is_a_distribution_over_sequences():
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def in_a_scan(site, y):
+    def model():
+        def step(scale, y):
+            with numpyro.plate("rows", 4):
+                numpyro.sample("y", site(scale), obs=y)
+            return scale + 1, None
+
+        control_flow.scan(step, 1.0, y)
+
+    return infer.util.log_density(model, (), {}, {})[0]
+
+
+@pytest.mark.parametrize("batch", [(), (4,)])
+@pytest.mark.parametrize("steps", [4, 3])
+def test_a_plate_inside_a_scan(rng, batch, steps):
+    y, mean = rng.normal(size=(steps, 4, 2)), rng.normal(size=(*batch, 2))
+    found = in_a_scan(lambda s: bridge.to_numpyro(gj.MomentGaussian(s * mean, s * PRIOR)), y)
+    assert_close(
+        found,
+        sum(oracles.log_prob(y[s - 1], s * mean, s * PRIOR).sum() for s in range(1, steps + 1)),
+    )
+
+
+def test_a_masked_site_in_a_plate_inside_a_scan(rng):
+    y, mean = rng.normal(size=(4, 4, 2)), rng.normal(size=2)
+    found = in_a_scan(lambda s: bridge.to_numpyro(gj.MomentGaussian(mean, s)).mask(s > 1), y)
+    assert_close(
+        found, sum(oracles.log_prob(y[s - 1], mean, s * np.eye(2)).sum() for s in (2, 3, 4))
+    )
+
+
+def test_a_plate_of_sequences_inside_a_scan(rng):
+    y = rng.normal(size=(4, 4, 2, 1))
+    found = in_a_scan(lambda s: bridge.to_numpyro(random_walk(s), steps=2), y)
+    covariances = [[[2 + s, 1], [1, 3 + s]] for s in range(4)]
+    assert_close(found, oracles.log_prob(y[..., 0], 0, np.array(covariances)[:, None]).sum())
+
+
+def test_nan_at_a_site_names_a_remedy_that_works():
+    gaussian, y = gj.MomentGaussian(0.0, PRIOR), np.array([[1.0, np.nan], [np.nan, 2.0]])
+    with pytest.raises(ValueError, match=r"numpyro.factor\(name, gaussian.log_prob.*mask="):
+        bridge.to_numpyro(gaussian).log_prob(y)
+    with pytest.raises(ValueError, match=r"numpyro.factor\(name, model.log_likelihood.*mask="):
+        bridge.to_numpyro(random_walk(1.0), steps=2).log_prob(y[..., None])
+
+    def model():
+        numpyro.factor("y", gaussian.log_prob(y, mask=~np.isnan(y)))
+
+    expected = dist.Normal(0, np.sqrt(2)).log_prob(np.array([1.0, 2.0])).sum()
+    assert_close(infer.util.log_density(model, (), {}, {})[0], expected)

@@ -112,6 +112,7 @@ def random_data(rng, length, k, missing):
         (9, False, True, True, True),
     ],
 )
+@pytest.mark.slow
 def test_matches_dense_joint(rng, length, varying, missing, diffuse, parallel):
     model = random_model(rng, 3, 2, length if varying else None, diffuse)
     filtered = check_against_dense(model, *random_data(rng, length, 2, missing), parallel)
@@ -151,14 +152,14 @@ def test_autoregression_with_no_sensor_noise(rng, diffuse, parallel):
     )
 
 
-def test_parallel_is_nan_where_it_needs_more():
+def test_parallel_falls_back_where_it_needs_more():
     transition = gj.LinearGaussian([[1, 1], [0, 1]], gj.Diagonal([0, 1]))
     model = StateSpaceModel(
         gj.MomentGaussian([0, 0], 1), transition, gj.LinearGaussian([[1, 0]], 0)
     )
     y = np.array([[1.0], [2.0], [2.5]])
     assert_close(model.log_likelihood(y), dense_posterior(model, y, True)[2])
-    assert np.isnan(model.log_likelihood(y, parallel=True))
+    assert_close(model.log_likelihood(y, parallel=True), dense_posterior(model, y, True)[2])
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,7 @@ def test_parallel_is_nan_where_it_needs_more():
         (7, 5, False, False, False, False),
     ],
 )
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(rng, k, length, varying, diffuse, parallel, hessian):
     kinds = ("Cholesky", "Cholesky", "Diagonal" if k > 2 else "Cholesky")
     model = random_model(rng, 2, k, length if varying else None, diffuse, kinds)
@@ -193,6 +195,7 @@ def test_derivatives_match_finite_differences(rng, k, length, varying, diffuse, 
         assert_close(forward[1], bend, 1e-6)
 
 
+@pytest.mark.slow
 def test_smoothed_states_are_differentiable(rng):
     model, (y, mask) = random_model(rng, 2, 2), random_data(rng, 4, 2, missing=True)
 
@@ -300,6 +303,8 @@ def test_bad_input_names_its_cause(rng):
         (lambda: model.filter(np.zeros((0, 1))), "at least one"),
         (lambda: model.filter(np.zeros((5, 1)), np.ones((5, 1))), "boolean"),
         (lambda: model.filter(np.zeros((5, 1)), np.ones(5, bool)), "mask"),
+        (lambda: model.filter([[1.0]], np.ones((3, 1), bool)), "Time does not broadcast"),
+        (lambda: model.log_likelihood(None), "array of numbers"),
         (lambda: varying.filter(np.zeros((4, 1))), "3 transitions"),
         (lambda: varying.forecast(model.initial, 2), "constant in time"),
         (lambda: diffuse.sample(jax.random.key(0), 2), "diffuse"),

@@ -33,6 +33,7 @@ def random_pair(rng, first, second, form="moment"):
         ("LowRank.inverse", "Diagonal", "moment"),
     ],
 )
+@pytest.mark.slow
 def test_derivatives_of_condition_then_kl(rng, first, second, form):
     def function(p, q, x):
         kl = p.condition(1, x[0]).kl_divergence(q)
@@ -43,6 +44,7 @@ def test_derivatives_of_condition_then_kl(rng, first, second, form):
 
 
 @pytest.mark.parametrize("kind", ["Dense", "Cholesky", "Diagonal", "LowRank"])
+@pytest.mark.slow
 def test_derivatives_of_the_other_calls(rng, kind):
     def function(p, q, x):
         matrix, vectors = p.covariance, x[:, None] / 10
@@ -70,6 +72,7 @@ def test_derivatives_of_fitting_and_of_radii(rng):
 
 
 @pytest.mark.parametrize("kind", ["Dense", "Cholesky"])
+@pytest.mark.slow
 def test_second_derivatives_through_scan(rng, kind):
     def function(p, q, x):
         def step(state, value):
@@ -83,6 +86,7 @@ def test_second_derivatives_through_scan(rng, kind):
     )
 
 
+@pytest.mark.slow
 def test_derivative_rules_survive_differentiating_a_scan_twice(rng):
     def function(matrix, mass):
         def step(scale, _):
@@ -136,6 +140,7 @@ def test_gradient_steps_keep_matrices_symmetric_and_factors_triangular(rng):
         ("LowRank", "moment"),
     ],
 )
+@pytest.mark.slow
 def test_batches_equal_vmap(rng, kind, form):
     gaussian, values = random_gaussian(rng, kind, 4, (3,), form)[0], rng.normal(size=(2, 2))
 

@@ -64,6 +64,7 @@ def test_the_layout_is_the_documented_one(rng, dim):
 
 
 @pytest.mark.parametrize("kind", BUILDERS)
+@pytest.mark.slow
 def test_wild_outputs_give_a_finite_loss_and_gradient_in_float32(rng, kind):
     prior = standard("Diagonal", 6)
     _, build = gj.unconstrain(standard(kind, 6))

@@ -1,0 +1,5 @@
+import sys
+
+from sweep.command import main
+
+sys.exit(main())
