@@ -11,6 +11,7 @@ from sweep import oracle
 from sweep.jet import Jet
 from sweep.oracle.matrices import dot, outer
 from sweep.terms import Term, method
+from sweep.tolerance import ROUNDING
 
 
 def squared_norm(vector):
@@ -169,7 +170,8 @@ def _cross(a, b):
 
 def _moments(gaussian):
     # A draw is rounded to the size of its mean, and the root that is found inherits that.
-    scale = outer(gaussian.mean.scale, gaussian.covariance.spread)
+    size = gaussian.mean.scale
+    scale = outer(size, gaussian.covariance.spread + ROUNDING * size)
     return {
         "mean": gaussian.mean,
         "covariance": gaussian.covariance.dense.against(scale + scale.mT),

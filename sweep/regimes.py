@@ -45,6 +45,10 @@ class Regimes:
             names[flags] += f"+{trait}"
         return np.vectorize(lambda name: name[1:] or "ordinary", otypes=[object])(names)
 
+    def without(self, trait):
+        """Takes the trait from every case."""
+        self._flags.pop(trait, None)
+
     def has(self, trait, ndim=0, share=1.0):
         """Whether each case has the trait, with `ndim` more axes; only a `share` of them count."""
         assert trait in TRAITS

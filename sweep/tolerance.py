@@ -23,6 +23,7 @@ from sweep.terms import FIELDS, children, on_oracle, parts
 MARGIN = 40
 ROUNDING = float(np.finfo(np.float32).eps)
 _DRAWS = 5
+_ROUGH_DRAWS = 3
 
 
 class Expected(NamedTuple):
@@ -47,8 +48,9 @@ def scale_of(jet):
 def expected(program, directions, right, storage, rng):
     """For each part of the result, what is expected of each order of derivative."""
     margin = MARGIN * max(max(each.values.shape[2:], default=1) for each in program.inputs) ** 0.25
-    # The last draw is as rough as the margin, and only asks whether the answer survives that.
-    rounding = _Rounding(rng, ROUNDING * np.array([1] * _DRAWS + [margin]), program.regimes.shape)
+    # The last draws are as rough as the margin, and only ask whether the answer survives that.
+    sizes = ROUNDING * np.array([1] * _DRAWS + [margin] * _ROUGH_DRAWS)
+    rounding = _Rounding(rng, sizes, program.regimes.shape)
     read = _reader(program, directions)
     moved = on_oracle(
         program.term,
@@ -61,10 +63,10 @@ def expected(program, directions, right, storage, rng):
         for n, scale in enumerate(_scales(right[name], program.order)):
             value = right[name].term(n) + 0 * scale
             changes = abs(draws.term(n) - value)
-            tolerance = margin * (changes[:-1].max(0) + ROUNDING * scale)
+            tolerance = margin * (changes[:_DRAWS].max(0) + ROUNDING * scale)
             # The scale of a log density is that of its terms, which may cancel.
             size = np.minimum(scale, np.maximum(abs(value), 1)) if value.ndim == 2 else scale
-            is_lost = (tolerance > size) | ~np.isfinite(changes[-1])
+            is_lost = (tolerance > size) | ~np.isfinite(changes[_DRAWS:]).all(0)
             found[name].append(Expected(value, tolerance, is_lost))
     return found
 
@@ -147,5 +149,5 @@ class _Rounding:
         if len(dense.terms) < 3:
             return dense
         is_singular = np.isnan(oracle.Matrix(Jet(matrix.dense.value)).lower.value)
-        is_singular[:-1] = False
+        is_singular[:_DRAWS] = False
         return dense + where(is_singular, Jet(0, 0, np.nan), 0)

@@ -44,7 +44,7 @@ from gaussjax.linalg.selection import Rows
 from gaussjax.linalg.tangents import for_multiplying, variation
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import square_root
+from gaussjax.structures.conversion import as_cholesky, factorized, square_root
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.factor import Factor, TriangularFactor
@@ -67,11 +67,11 @@ def observe(
     elif k < d and (precision := _updatable_precision(prior)) is not None:
         posterior = _by_precision(mean, prior, precision, evidence)
     elif isinstance(prior, Inverse) and isinstance(prior.inner, Cholesky):
-        if isinstance(evidence.noise, Cholesky | Dense):
-            posterior = _by_precision(mean, prior, prior.inner, evidence)
-        else:
-            posterior = _by_stacking(mean, prior.inner.root().mT, evidence)
-            posterior = posterior._replace(logdet=posterior.logdet + prior.logdet())
+        posterior = _by_factored_precision(mean, prior.inner, evidence)
+    elif isinstance(prior, Inverse) and isinstance(prior.inner, LowRank):
+        # Its root as a covariance would mix the columns of H, whatever their sizes.
+        mean, covariance, *terms = _by_factored_precision(mean, factorized(prior.inner), evidence)
+        posterior = Posterior(mean, as_cholesky(covariance), *terms)
     elif is_tall(evidence):
         is_large = isinstance(evidence.noise, Diagonal) and k * d >= _LARGE_DESIGN
         method = by_normal_equations if is_large else by_least_squares
@@ -144,6 +144,13 @@ def _by_precision(
         squared_norm(whitened[..., 0]),
         TriangularFactor(whole).logdet(),
     )
+
+
+def _by_factored_precision(mean: Vector, precision: Cholesky, evidence: Evidence) -> Posterior:
+    if isinstance(evidence.noise, Cholesky | Dense):
+        return _by_precision(mean, precision.inverse(), precision, evidence)
+    posterior = _by_stacking(mean, precision.root().mT, evidence)
+    return posterior._replace(logdet=posterior.logdet - precision.logdet())
 
 
 def _by_stacking(mean: Vector, prior_rows: Matrix, evidence: Evidence) -> Posterior:

@@ -1,6 +1,7 @@
 """Products of Gaussian functions, on their parameters."""
 
 import jax.numpy as jnp
+from jax import lax
 
 from gaussjax.gaussians.bayes import observe
 from gaussjax.gaussians.density import centred_log_prob
@@ -11,6 +12,7 @@ from gaussjax.linalg.arrays import (
     Vector,
     beside,
     eye_like,
+    gram,
     matmul,
     matvec,
     nan_unless,
@@ -19,9 +21,11 @@ from gaussjax.linalg.arrays import (
     symmetric_part,
     total,
 )
+from gaussjax.linalg.memory import rounded_once
 from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.sums import capacitance_root
 from gaussjax.linalg.tangents import for_multiplying
-from gaussjax.linalg.triangular import cholesky
+from gaussjax.linalg.triangular import cholesky, invert_lower
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import as_diagonal, square_root
 from gaussjax.structures.dense import Dense
@@ -72,15 +76,23 @@ def tilt(p: Structure, shift: Vector, precision: Structure) -> Product:
     # With x = R z, the precision of z is I + R^T K R.
     root = for_multiplying(square_root(p))
     if isinstance(precision, Dense | Diagonal):
-        lower = cholesky(eye_like(root) + symmetric_part(matmul(root.mT, precision.multiply(root))))
+        # Beside a vague direction that product would round the identity away. So z is first
+        # whitened as if K were the sizes on its diagonal.
+        rows = lax.stop_gradient(jnp.sqrt(jnp.abs(precision.diagonal()))[..., None] * root).mT
+        whitener = invert_lower(capacitance_root(rows))
+        root = rounded_once(matmul(root, whitener.mT))
+        lower = cholesky(gram(whitener) + symmetric_part(matmul(root.mT, precision.multiply(root))))
+        logdet = -TriangularFactor(whitener).logdet()
     else:
         loadings = precision.root_multiply(root, transpose=True).mT
         lower = lower_root(beside(eye_like(root), loadings), regular=p.dim)
-        lower = precision.remainder().add_to(lower, root.mT, p.dim)
+        lower, logdet = precision.remainder().add_to(lower, root.mT, p.dim), 0
     factor = TriangularFactor(lower)
     root = factor.solve(root.mT).mT
     whitened = matvec(root.mT, shift)
-    product = Posterior(matvec(root, whitened), p, -squared_norm(whitened), factor.logdet())
+    product = Posterior(
+        matvec(root, whitened), p, -squared_norm(whitened), logdet + factor.logdet()
+    )
     product, remainder = with_prior_remainder(
         product, root, p.remainder(), eye_like(root), precision.to_dense(), shift
     )

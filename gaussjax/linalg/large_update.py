@@ -57,9 +57,10 @@ def _by_fixed_vectors(inverse: Square, u: Matrix, v: Matrix) -> tuple[_Products,
     core, identity = matmul(right_t, solved), eye_like(right_t)
     by_columns, sign, logdet = invert(identity + core * values)
     by_rows = invert(identity + values.mT * core)[0]
-    # V^T X U. Off the diagonal the product would cancel, and the larger value gives a quotient.
-    divisors = jnp.maximum(values, values.mT) * (1 - identity)
-    quotients = -jnp.where(values.mT >= values, by_rows, by_columns)
+    # V^T X U. Beside a large value the product would cancel, and that value gives a quotient.
+    strengths = jnp.where(values * jnp.maximum(_sizes(core), _sizes(core.mT)).mT > 1, values, 0)
+    divisors = jnp.maximum(strengths, strengths.mT) * (1 - identity)
+    quotients = -jnp.where(strengths.mT >= strengths, by_rows, by_columns)
     quotients = quotients / jnp.where(divisors > 0, divisors, 1)
     corner = jnp.where(divisors > 0, quotients, matmul(core, by_rows))
 
@@ -87,5 +88,6 @@ def _sizes(rows: Matrix) -> Matrix:
 def _weights(rows: Matrix, partners: Matrix) -> Matrix:
     """Scales that free `rows` of their units, as `partners` has the reciprocal ones."""
     sizes = jnp.sqrt(_sizes(rows)) * jnp.sqrt(_sizes(partners))
-    sizes = jnp.maximum(sizes, eps(rows) * sizes.max(-2, keepdims=True))
-    return power_of_two(sizes / _sizes(rows))
+    largest = sizes.max(-2, keepdims=True)
+    sizes = jnp.where(sizes > eps(rows) * largest, sizes, largest)
+    return power_of_two(jnp.where(_sizes(rows) > 0, sizes / _sizes(rows), _sizes(partners) / sizes))

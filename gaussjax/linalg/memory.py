@@ -14,19 +14,30 @@ from gaussjax.linalg.primitive import Kernel, Target
 _SMALL = 128
 
 
-def materialize(target: Target, x: Array) -> Array:
-    """The implementation of `computed_once`."""
-    if not target.cpu or x.size < _SMALL:
-        return x
+def _stored(target: Target, x: Array) -> Array:
+    if not target.cpu:
+        return lax.optimization_barrier(x)
     never = lax.optimization_barrier(jnp.zeros((), bool))
     _, x = lax.while_loop(lambda state: state[0], lambda state: (~state[0], -state[1]), (never, x))
     return x
 
 
+def materialize(target: Target, x: Array) -> Array:
+    """The implementation of `computed_once`."""
+    return _stored(target, x) if target.cpu and x.size >= _SMALL else x
+
+
 def computed_once(x: Array) -> Array:
-    """`x`, written to memory before anything reads it. So is its cotangent."""
+    """`x`, written to memory before anything reads it, if that is faster. So is its cotangent."""
     return _once(x)[0] if x.ndim else x
 
 
+def rounded_once(x: Array) -> Array:
+    """`x`, the same for every reader. Copies of a sum that cancels can differ in all digits."""
+    return _alike(x)[0] if x.size else x
+
+
+_alike = Kernel("rounded_once", lambda target, x: [_stored(target, x)], lambda x: [x])
+_alike.deflinear(lambda cotangent, shape: rounded_once(cotangent))
 _once = Kernel("computed_once", lambda target, x: [materialize(target, x)], lambda x: [x])
 _once.deflinear(lambda cotangent, shape: computed_once(cotangent))

@@ -19,14 +19,14 @@ def has_full_rank(lower: Square) -> Bool[Array, "..."]:
     return amplification * (_ROUNDINGS * eps(lower)) < 1
 
 
-def is_definite_gram(lower: Square) -> Bool[Array, "..."]:
+def is_definite_gram(lower: Square, unit: bool = False) -> Bool[Array, "..."]:
     """Whether L L^T is definite beyond the rounding of its own entries. O(d^2).
 
     One step of inverse iteration, from the smallest pivot, estimates the least eigenvalue of the
-    correlation matrix.
+    correlation matrix. Say `unit` if the entries hold the rounding of numbers near 1 instead.
     """
     lower = lax.stop_gradient(lower)
-    stddev = jnp.sqrt(squared_norm(lower))
+    stddev = 1 if unit else jnp.sqrt(squared_norm(lower))
     pivots = diagonal(lower) / stddev
     start = (pivots == least(pivots)[..., None]).astype(lower.dtype)[..., None]
     v = stddev * solve_lower(lower, start, transpose=True, fresh=True)[..., 0]

@@ -1,4 +1,4 @@
-"""The triangular root of a definite matrix D + R R^T, for a diagonal D and an R of any width."""
+"""The triangular root of a definite sum D + R R^T, for an R of any width."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,6 +11,7 @@ from gaussjax.linalg.arrays import (
     beside,
     diagonal,
     diagonal_matrix,
+    eye_like,
     gram,
     matmul,
     safe_sqrt,
@@ -18,9 +19,10 @@ from gaussjax.linalg.arrays import (
     symmetric_part,
 )
 from gaussjax.linalg.orthogonal import orthogonalize_slowly
-from gaussjax.linalg.primitive import Kernel, Target, shortcut
+from gaussjax.linalg.primitive import Kernel, Target, redone, shortcut, with_batch_of
+from gaussjax.linalg.rank import has_full_rank, is_definite_gram
 from gaussjax.linalg.tangents import with_value
-from gaussjax.linalg.triangular import factorize, half_lower, invert_lower
+from gaussjax.linalg.triangular import cholesky, factorize, half_lower, invert_lower, solve_lower
 
 # A squared pivot may be this many times under its entry, and so magnify that entry's rounding.
 _MOST_CANCELLATION = 32
@@ -36,6 +38,34 @@ def root_of_sum(diag: Vector, rows: Matrix) -> Square:
 def capacitance_root(rows: Matrix) -> Square:
     """The root of I + R R^T."""
     return root_of_sum(jnp.ones(rows.shape[-2], rows.dtype), rows)
+
+
+def basis_of_sum(lower: Square, diag: Vector, rows: Matrix) -> Matrix:
+    """L^-1 R, for the L of `root_of_sum`. A solve would magnify rounding where a pivot cancels."""
+    solved = solve_lower(lower, rows)
+    if rows.size == 0:
+        return solved
+    return with_value(solved, _basis(*lax.stop_gradient((lower, diag[..., None], rows, solved)))[0])
+
+
+def root_of_dense_sum(matrix: Square, rows: Matrix) -> tuple[Square, Bool[Array, "..."]]:
+    """The root of A + R R^T for a symmetric A, and whether that sum is definite beyond rounding.
+
+    Forming the sum would round A away beside long rows, so both terms are first whitened by the
+    root of |diag A| + R R^T. Where the sum is not definite, the identity stands in.
+    """
+
+    def whitened(first: Square, matrix: Square, rows: Matrix) -> Square:
+        inverse = invert_lower(first)
+        inner = symmetric_part(matmul(inverse, matmul(matrix, inverse.mT)))
+        return cholesky(inner + gram(solve_lower(first, rows)), symmetric=True)
+
+    known = lax.stop_gradient((matrix, rows))
+    first = root_of_sum(jnp.abs(diagonal(known[0])), known[1])
+    is_definite = has_full_rank(first) & is_definite_gram(whitened(first, *known), unit=True)
+    keep, identity = is_definite[..., None, None], eye_like(matrix)
+    first, matrix = (jnp.where(keep, each, identity) for each in (first, matrix))
+    return matmul(first, whitened(first, matrix, jnp.where(keep, rows, 0))), is_definite
 
 
 def _is_sound(lower: Square, entries: Vector) -> Bool[Array, "..."]:
@@ -62,6 +92,16 @@ def _find_root(target: Target, diag: Matrix, rows: Matrix) -> list[Array]:
     return [lax.cond(is_sound, lambda: lower, lambda: _without_the_product(target, diag, rows)[0])]
 
 
+def _find_basis(
+    target: Target, lower: Square, diag: Matrix, rows: Matrix, solved: Matrix
+) -> list[Array]:
+    def again() -> Matrix:
+        return _without_the_product(target, diag, with_batch_of(rows, solved))[1]
+
+    return [redone(~_is_sound(lower, squared_norm(lower)).all(), again, solved)]
+
+
+_basis = Kernel("checked_basis", _find_basis, lambda *matrices: [matrices[-1]])
 _root = Kernel("root_of_sum", _find_root, lambda diag, rows: [gram(rows)])
 _root_and_basis = Kernel("basis_of_sum", _without_the_product, lambda _, r: [gram(r), r])
 

@@ -17,6 +17,7 @@ from gaussjax.linalg.arrays import (
     diagonal_matrix,
     eye_like,
     gram,
+    joined,
     matmul,
     matvec,
     outer,
@@ -24,6 +25,8 @@ from gaussjax.linalg.arrays import (
     squared_norm,
     symmetric_part,
 )
+from gaussjax.linalg.least_squares import least_squares
+from gaussjax.linalg.memory import rounded_once
 from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root
 from gaussjax.linalg.primitive import of_one_type, shortcut
 from gaussjax.linalg.selection import inverse_permutation, take_rows
@@ -85,7 +88,7 @@ class Cholesky(Structure):
         return Cholesky.from_root(self.inverse().root())
 
     def multiply(self, columns: Matrix) -> Matrix:
-        return self.root_multiply(self.root_multiply(columns, transpose=True))
+        return self.root_multiply(rounded_once(self.root_multiply(columns, transpose=True)))
 
     def factor_out(self) -> Factor:
         return TriangularFactor(for_solving(self.lower))
@@ -109,8 +112,11 @@ class Cholesky(Structure):
         return _regress(conditional_root(given.take(lower, -2), rest.take(lower, -2)), x)
 
     def restrict(self, mask: Mask) -> Structure:
+        return Cholesky.from_root(self._restricted_root(mask))
+
+    def _restricted_root(self, mask: Mask) -> Matrix:
         continuation = diagonal_matrix((~mask).astype(self.dtype))
-        return Cholesky.from_root(beside(jnp.where(mask[..., None], self.root(), 0), continuation))
+        return beside(jnp.where(mask[..., None], self.root(), 0), continuation)
 
     def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
         # Triangularise with the given rows first. Each group keeps its order, so that its block
@@ -123,6 +129,19 @@ class Cholesky(Structure):
         given = jnp.where(outer(mask, mask), lower, eye_like(lower))
         cross, rest = (jnp.where(outer(~mask, columns), lower, 0) for columns in (mask, ~mask))
         return _regress(Conditional(given, cross, rest), x)
+
+    def minimize(self, given: Index, rest: Index, x: Vector) -> tuple[Vector, Structure]:
+        # As least squares in the factor, since A_rg x would square its condition number.
+        lower = self.root()
+        targets = matvec(given.take(lower, -2).mT, x)
+        if not rest.is_leading:
+            return _minimum(rest.take(lower, -2), targets)
+        block = self.block(rest, given)
+        return -block.factor_out().solve(rest.take(targets)[..., None], True)[..., 0], block
+
+    def minimize_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        targets = joined(matvec(self.root().mT, x), jnp.zeros(self.dim, self.dtype))
+        return _minimum(self._restricted_root(~mask), targets)
 
     def scaled(self, factor: Scalar) -> Self:
         return self.unchecked(self.root() * factor[..., None, None])
@@ -149,6 +168,11 @@ class Cholesky(Structure):
 def _regress(parts: Conditional, x: Vector) -> tuple[Vector, Structure]:
     whitened = solve_lower(parts.given, x[..., None])[..., 0]
     return matvec(parts.cross, whitened), Cholesky.unchecked(parts.rest)
+
+
+def _minimum(root: Matrix, targets: Vector) -> tuple[Vector, Structure]:
+    x, _, lower = least_squares(root.mT, -targets)
+    return x, Cholesky.unchecked(lower)
 
 
 def _is_upper(matrix: np.ndarray) -> bool:

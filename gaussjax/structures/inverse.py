@@ -86,16 +86,15 @@ class Inverse(Structure):
     def eliminate(
         self, given: Index, rest: Index, x: Vector, semidefinite: bool
     ) -> tuple[Vector, Structure]:
-        block = self.inner.block(rest, given)
-        return -block.solve(self.inner.cross_multiply(rest, given, x)), block.inverse()
+        shift, block = self.inner.minimize(given, rest, x)
+        return shift, block.inverse()
 
     def restrict(self, mask: Mask) -> Structure:
         unused = jnp.zeros(self.dim, self.dtype)
         return self.inner.eliminate_masked(~mask, unused)[1].restrict(mask).inverse()
 
     def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
-        block = self.inner.restrict(~mask)
-        shift = -block.solve(jnp.where(mask, 0, self.inner.matvec(x)))
+        shift, block = self.inner.minimize_masked(mask, x)
         # The block is independent of its continuation, so eliminating that only zeroes its rows.
         return shift, block.explicit_inverse().map_leaves(
             lambda leaf, ndim: jnp.where(mask[..., None] if ndim == 2 else mask, 0, leaf)

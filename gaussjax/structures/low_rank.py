@@ -32,6 +32,7 @@ from gaussjax.linalg.arrays import (
     stacked,
     total,
 )
+from gaussjax.linalg.memory import rounded_once
 from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.scatter_matrix import scatter_matrix
 from gaussjax.linalg.sums import capacitance_root, root_of_sum
@@ -83,7 +84,8 @@ class LowRank(Structure):
         return Cholesky.of_inverse(root_of_sum(self.diag[..., ::-1], self.factor[..., ::-1, :]))
 
     def multiply(self, columns: Matrix) -> Matrix:
-        return self.diag[..., None] * columns + matmul(self.factor, matmul(self.factor.mT, columns))
+        scores = rounded_once(matmul(self.factor.mT, columns))
+        return self.diag[..., None] * columns + matmul(self.factor, scores)
 
     def quadratic(self, x: Vector) -> Scalar:
         return total(x * self.diag * x) + squared_norm(matvec(self.factor.mT, x))
@@ -137,8 +139,13 @@ class LowRank(Structure):
         mean, root = other.factor_out().latent(x)
         return matvec(self.factor, mean), self.unchecked(self.diag, matmul(self.factor, root))
 
-    def cross_multiply(self, rows: Index, columns: Index, x: Vector) -> Vector:
-        return matvec(rows.take(self.factor, -2), matvec(columns.take(self.factor, -2).mT, x))
+    def minimize(self, given: Index, rest: Index, x: Vector) -> tuple[Vector, Structure]:
+        block = self.block(rest, given)
+        return -block.factor_out().solve_loaded(matvec(given.take(self.factor, -2).mT, x)), block
+
+    def minimize_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        block = self.restrict(~mask)
+        return -block.factor_out().solve_loaded(matvec(self.factor.mT, x)), block
 
     def scaled(self, factor: Scalar) -> Self:
         factor = factor[..., None]

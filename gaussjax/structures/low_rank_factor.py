@@ -6,10 +6,11 @@ cancels on rows that have almost none. A well-conditioned matrix has at most r s
 
     V = D^-1/2 U on plain rows,  G G^T = I + V^T V     precision of z given the plain rows
     B = U G^-T on sharp rows,    M M^T = D + B B^T     covariance of the sharp rows given them
+
+The bases Q = G^-1 V^T and M^-1 B are nearly orthonormal, so products with them magnify no rounding.
 """
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -33,12 +34,12 @@ from gaussjax.linalg.arrays import (
     total,
     transposed,
 )
-from gaussjax.linalg.memory import computed_once
+from gaussjax.linalg.memory import computed_once, rounded_once
 from gaussjax.linalg.orthogonal import conditional_root
 from gaussjax.linalg.primitive import shortcut, with_batch_of
 from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.selection import Rows, longest_rows, pivot_rows
-from gaussjax.linalg.sums import capacitance_root, root_of_sum
+from gaussjax.linalg.sums import basis_of_sum, capacitance_root, root_of_sum
 from gaussjax.linalg.triangular import invert_lower, solve_lower
 from gaussjax.structures.factor import Expansion, Factor
 
@@ -47,15 +48,6 @@ from gaussjax.structures.factor import Expansion, Factor
 _MOST_LEVERAGE = 31 / 32
 
 Pair = tuple[Matrix, Matrix]
-
-
-class _Fit(NamedTuple):
-    """Columns x as U c plus a residual, and what the residual still says of z."""
-
-    start: Matrix  # c
-    residual_t: Matrix  # D^-1/2 (x - U c) on plain rows
-    scores: Matrix  # G^T (E[z given the plain rows] - c)
-    surprise: Matrix  # the whitened error in predicting the sharp rows from the plain ones
 
 
 class LowRankFactor(Factor):
@@ -76,6 +68,10 @@ class LowRankFactor(Factor):
         self._b = solve_lower(self._g, self._sharp_factor.mT).mT
         self._sharp_diag = sharp.take(diag[..., None])[..., 0]
         self._m = root_of_sum(self._sharp_diag, self._b)
+        self._basis = computed_once(
+            basis_of_sum(self._g, jnp.ones_like(self._g[..., 0]), self._v_t)
+        )
+        self._sharp_basis = basis_of_sum(self._m, self._sharp_diag, self._b)
 
     def _project(self, columns_t: Matrix) -> Matrix:
         """V^T X."""
@@ -85,40 +81,42 @@ class LowRankFactor(Factor):
         """(V Z)^T."""
         return matmul(latent.mT, self._v_t)
 
-    def _fit_from(self, start: Matrix, residual_t: Matrix, scores: Matrix, sharp: Matrix) -> _Fit:
-        return _Fit(
-            start, residual_t, scores, solve_lower(self._m, sharp - matmul(self._b, scores))
-        )
+    def _blend(self, scores: Matrix, transpose: bool = False) -> Matrix:
+        """T Z or T^T Z, for T = I - (I + G)^-T. Then V (I + G)^-T is Q^T T."""
+        return scores - solve_lower(self._g + eye_like(self._g), scores, not transpose)
 
-    def _rough_fit(self, weighted_t: Matrix, sharp: Matrix, offset: Matrix | float = 0.0) -> _Fit:
-        """From c = 0. It holds rounding of the size of x along U, where A^-1 is small."""
-        scores = solve_lower(self._g, self._project(weighted_t) - offset)
-        return self._fit_from(jnp.zeros_like(scores), weighted_t, scores, sharp)
+    def _along_basis(self, scores: Matrix) -> Matrix:
+        """(Q^T Z)^T."""
+        return matmul(scores.mT, self._basis)
 
-    def _step(self, fit: _Fit) -> tuple[Matrix, Matrix]:
-        """E[z given x] - c, and the sharp rows of A^-1 x."""
-        solved = solve_lower(self._m, fit.surprise, transpose=True)
-        return solve_lower(self._g, fit.scores + matmul(self._b.mT, solved), transpose=True), solved
+    def _split(self, columns_t: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+        """X as Q^T Z plus a rest, and Q times that rest, which takes out its rounding along Q."""
+        scores = row_products(self._basis, columns_t)
+        rest_t = rounded_once(columns_t - self._along_basis(scores))
+        return scores, rest_t, row_products(self._basis, rest_t)
 
-    def _fit(self, columns: Matrix, offset: Matrix | float = 0.0, alike: bool = False) -> _Fit:
-        """From the c of a rough fit, if z has mean -`offset`. Any c will do, so it has no tangent.
+    def _surprise(self, scores: Matrix, sharp: Matrix) -> Matrix:
+        """The whitened error in predicting the sharp rows from the plain ones."""
+        return solve_lower(self._m, sharp - matmul(self._b, scores))
 
-        Columns that may later be subtracted must be `alike` in the rounding that G^-1 magnifies.
+    def _fit(self, weighted_t: Matrix, sharp: Matrix, offset: Matrix | float = 0.0) -> Pair:
+        """G^T E[z given the plain rows] and the surprise, if z has mean -`offset`.
+
+        They hold rounding of the size of x along U, where A^-1 is small.
         """
-        weighted_t, sharp = self._weights_t * transposed(columns), self._sharp.take(columns)
-        start = lax.stop_gradient(self._step(self._rough_fit(weighted_t, sharp, offset))[0])
-        residual_t = computed_once(weighted_t - self._spread(start))
-        if alike:
-            basis = computed_once(solve_lower(self._g, self._v_t))
-            scores = row_products(basis, residual_t) - solve_lower(self._g, start + offset)
-        else:
-            scores = solve_lower(self._g, self._project(residual_t) - (start + offset))
-        return self._fit_from(start, residual_t, scores, sharp - matmul(self._sharp_factor, start))
+        scores = solve_lower(self._g, self._project(weighted_t) - offset)
+        return scores, self._surprise(scores, sharp)
 
-    def _regress(self, columns: Matrix) -> Pair:
-        """y = A^-1 x and z = E[z given x], which solve D y + U z = x and U^T y - z = 0.
+    def _step(self, weighted_t: Matrix, sharp: Matrix, offset: Matrix | float = 0.0) -> Pair:
+        """E[z given x] and the sharp rows of A^-1 x, with that rounding."""
+        scores, surprise = self._fit(weighted_t, sharp, offset)
+        z = solve_lower(self._g, scores + matmul(self._sharp_basis.mT, surprise), transpose=True)
+        return z, solve_lower(self._m, surprise, transpose=True)
 
-        Their tangents solve the same equations, and so get the same two rounds.
+    def _regress(self, given: Matrix, is_offset: bool = False) -> Pair:
+        """The y and z that solve D y + U z = x and U^T y - z = offset, of which one is `given`.
+
+        Given x, y = A^-1 x and z = E[z given x]. Tangents get the same two rounds.
         """
 
         def multiply(unknowns: Pair) -> Pair:
@@ -127,17 +125,27 @@ class LowRankFactor(Factor):
             return x, matmul(self._factor.mT, y) - z
 
         def solve(_: object, sides: Pair) -> Pair:
-            fit = self._fit(*sides)
-            step, sharp = self._step(fit)
-            plain_t = self._weights_t * (fit.residual_t - self._spread(step))
-            return self._sharp.put(sharp, plain_t.mT), fit.start + step
+            x, offset = sides
+            weighted_t, sharp = self._weights_t * transposed(x), self._sharp.take(x)
+            z, y = self._step(weighted_t, sharp, offset)
+            # The second round starts from both unknowns, so that all it solves for is small.
+            residual_t = rounded_once(weighted_t - self._spread(z))
+            sharp = sharp - matmul(self._sharp_factor, z) - self._sharp_diag[..., None] * y
+            offset = rounded_once(offset + (z - matmul(self._sharp_factor.mT, y)))
+            step, more = self._step(residual_t, sharp, offset)
+            plain_t = self._weights_t * (residual_t - self._spread(step))
+            return self._sharp.put(y + more, plain_t.mT), z + step
 
-        columns = with_batch_of(columns, self._v_t)
+        given = with_batch_of(given, self._v_t)
         # JAX's rule for the derivative fails if only one of the two sides has a tangent.
-        first = columns[..., :1, :].sum(-2, keepdims=True)
-        zeros = jnp.zeros((self._g.shape[-1], 1), columns.dtype) * first
-        sides = columns, zeros
+        first, (d, r) = given[..., :1, :].sum(-2, keepdims=True), self._factor.shape[-2:]
+        zeros = jnp.zeros((d if is_offset else r, 1), given.dtype) * first
+        sides = (zeros, given) if is_offset else (given, zeros)
         return lax.custom_linear_solve(multiply, sides, solve, symmetric=True)
+
+    def solve_loaded(self, z: Vector) -> Vector:
+        """A^-1 U z. The rounding of U z would lie where A^-1 is large."""
+        return self._regress(z[..., None], is_offset=True)[0][..., 0]
 
     def latent(self, x: Vector) -> tuple[Vector, Square]:
         """The mean of z given x, and a root of its covariance."""
@@ -149,28 +157,39 @@ class LowRankFactor(Factor):
         return self._regress(x[..., None])[1][..., 0], root
 
     def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        b, shifted, sharp = self._b, self._g + eye_like(self._g), self._sharp.take(columns)
+        sharp, links = self._sharp.take(columns), self._b + self._sharp_factor
         stddev, columns_t = jnp.sqrt(self._plain_diag)[..., None, :], transposed(columns)
         if transpose:
             scaled_t = stddev * columns_t
-            scores = self._project(scaled_t) + matmul(shifted, matmul(b.mT, sharp))
-            plain_t = scaled_t + self._spread(solve_lower(shifted, scores, transpose=True))
+            scores = self._blend(self._project(scaled_t) + matmul(links.mT, sharp))
+            plain_t = scaled_t + self._along_basis(scores)
             return self._sharp.put(matmul(self._m.mT, sharp), plain_t.mT)
-        scores = solve_lower(shifted, self._project(columns_t))
-        sharp = matmul(b, matmul(shifted.mT, scores)) + matmul(self._m, sharp)
+        scores = self._blend(row_products(self._basis, columns_t), transpose=True)
+        sharp = matmul(links, scores) + matmul(self._m, sharp)
         return self._sharp.put(sharp, (stddev * (columns_t + self._spread(scores))).mT)
 
     def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        shifted = self._g + eye_like(self._g)
-        if transpose:
-            columns_t = transposed(columns)
-            sharp = solve_lower(self._m, self._sharp.take(columns), transpose=True)
-            scores = solve_lower(shifted, self._project(columns_t)) + matmul(self._b.mT, sharp)
-            plain_t = columns_t - self._spread(solve_lower(self._g, scores, transpose=True))
-            return self._sharp.put(sharp, (self._weights_t * plain_t).mT)
-        fit = self._fit(columns, alike=True)
-        explained = solve_lower(shifted, fit.start - fit.scores, transpose=True)
-        return self._sharp.put(fit.surprise, (fit.residual_t + self._spread(explained)).mT)
+        return self._solve_transposed(columns) if transpose else self._whiten(columns)
+
+    def _whiten(self, columns: Matrix) -> Matrix:
+        """Of x = U z + residual. Any z will do, so it has no tangent; a good one cancels least."""
+        weighted_t, sharp = self._weights_t * transposed(columns), self._sharp.take(columns)
+        z = lax.stop_gradient(self._step(weighted_t, sharp)[0])
+        scores, rest_t, rounding = self._split(rounded_once(weighted_t - self._spread(z)))
+        sharp = sharp - matmul(self._sharp_factor, z)
+        surprise = self._surprise(scores - solve_lower(self._g, z), sharp)
+        z = z + solve_lower(self._g, scores, transpose=True)
+        plain_t = rest_t + self._along_basis(self._blend(z + solve_lower(self._g, z) - rounding))
+        return self._sharp.put(surprise, plain_t.mT)
+
+    def _solve_transposed(self, columns: Matrix) -> Matrix:
+        sharp = self._sharp.take(columns)
+        scores, rest_t, rounding = self._split(transposed(columns))
+        scores = scores + solve_lower(self._g, scores, transpose=True) + rounding
+        scores = solve_lower(self._g + eye_like(self._g), scores) - rounding
+        plain_t = rest_t + self._along_basis(scores - matmul(self._sharp_basis.mT, sharp))
+        sharp = solve_lower(self._m, sharp, transpose=True)
+        return self._sharp.put(sharp, (self._weights_t * plain_t).mT)
 
     def inverse_multiply(self, columns: Matrix) -> Matrix:
         return self._regress(columns)[0]
@@ -178,13 +197,11 @@ class LowRankFactor(Factor):
     def quick_trace_of_difference(self, a: Matrix, b: Matrix) -> tuple[Scalar, Scalar]:
         # Woodbury's identity, with a quarter of the products that whitening takes.
         (a_t, b_t), (a, b) = map(transposed, (a, b)), map(self._sharp.take, (a, b))
-        difference = self._rough_fit(self._weights_t * (a_t - b_t), a - b)
-        both = self._rough_fit(self._weights_t * (a_t + b_t), a + b)
-        weighted, scores, surprise = map(inner, difference[1:], both[1:])
-        lengths = (
-            jnp.sqrt(inner(x, x)) for x in lax.stop_gradient((difference.scores, both.scores))
-        )
-        return weighted - scores + surprise, jnp.abs(weighted) + math.prod(lengths)
+        weighted_t = self._weights_t * (a_t - b_t), self._weights_t * (a_t + b_t)
+        scores, surprises = zip(*map(self._fit, weighted_t, (a - b, a + b)), strict=True)
+        weighted, lengths = inner(*weighted_t), (inner(x, x) for x in lax.stop_gradient(scores))
+        size = jnp.abs(weighted) + math.prod(map(jnp.sqrt, lengths))
+        return weighted - inner(*scores) + inner(*surprises), size
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
         # The least |y - V z|^2 + |z|^2 on plain rows, from its value and slope near the minimum.

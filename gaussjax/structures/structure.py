@@ -161,6 +161,12 @@ class Structure(Batched):
         """A covariance with NaN for a negative variance, which a sum could hide."""
         return self
 
-    def cross_multiply(self, rows: Index, columns: Index, x: Vector) -> Vector:
-        """A[rows, columns] x."""
-        return rows.take(self.multiply(columns.embed(x, self.dim)[..., None])[..., 0])
+    def minimize(self, given: Index, rest: Index, x: Vector) -> tuple[Vector, "Structure"]:
+        """-A_rr^-1 A_rg x, the rest of the v with v[given] = x and least v^T A v; and A_rr."""
+        block = self.block(rest, given)
+        return -block.solve(rest.take(self.matvec(given.embed(x, self.dim)))), block
+
+    def minimize_masked(self, mask: Mask, x: Vector) -> tuple[Vector, "Structure"]:
+        """`minimize` at full size, for an x that is zero outside `mask`."""
+        block = self.restrict(~mask)
+        return -block.solve(jnp.where(mask, 0, self.matvec(x))), block

@@ -1,16 +1,15 @@
 """p(y | x) = N(A x + b, noise), and what it makes of a prior on x."""
 
-from typing import ClassVar, NamedTuple, final
+from typing import ClassVar, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gaussjax.gaussians.bayes import observe
-from gaussjax.gaussians.density import count, log_density, log_sum
 from gaussjax.gaussians.evidence import Evidence, condition_on, from_conditional
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian, Update, check_gaussian
+from gaussjax.gaussians.potential import Potential, update_natural
 from gaussjax.inputs import (
     Values,
     as_mask,
@@ -23,21 +22,12 @@ from gaussjax.inputs import (
     keeping_known,
 )
 from gaussjax.linalg.arrays import (
-    Matrix,
-    Scalar,
-    Vector,
-    beside,
-    eye_like,
     joined,
     lower_blocks,
     matmul,
     matvec,
-    squared_norm,
 )
-from gaussjax.linalg.orthogonal import lower_root, root_of_gram
-from gaussjax.linalg.primitive import shortcut
-from gaussjax.linalg.rank import has_full_rank
-from gaussjax.linalg.selection import Rows
+from gaussjax.linalg.orthogonal import root_of_gram
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import (
@@ -47,7 +37,6 @@ from gaussjax.structures.conversion import (
     congruence,
     factorized,
 )
-from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.partition import Indices, Partition, partition_of
@@ -145,7 +134,7 @@ class LinearGaussian(Validated):
             check_gaussian("prior", prior, self.matrix.shape[-1], self.batch_shape)
         evidence, mask = self._evidence(y, mask, prior)
         if isinstance(prior, NaturalGaussian):
-            return _update_natural(prior, _Potential.of(evidence, mask))
+            return update_natural(prior, evidence, mask)
         flat = jnp.zeros(self.matrix.shape[-1], self.dtype), None
         moments = flat if prior is None else (prior.mean, prior.covariance)
         mean, covariance, log_evidence = observe(*moments, evidence, mask)
@@ -165,7 +154,7 @@ class LinearGaussian(Validated):
     @compiled()
     def likelihood(self, y: Values, mask: Values | None = None) -> NaturalGaussian:
         """p(y | x) as a function of x, with K = A^T noise^-1 A. The noise must be definite."""
-        potential = _Potential.of(*self._evidence(y, mask, None))
+        potential = Potential.of(*self._evidence(y, mask, None))
         (k, d), rows = self.matrix.shape[-2:], potential.design.mT
         zeros = jnp.zeros(d, self.dtype)
         # The rows are smooth in A at any rank, as a root of them is not. Many are worth reducing.
@@ -173,7 +162,8 @@ class LinearGaussian(Validated):
         precision = (
             LowRank.unchecked(zeros, rows) if is_short else Cholesky.unchecked(root_of_gram(rows))
         )
-        return NaturalGaussian.unchecked(potential.shift, precision, potential.log_scale)
+        log_scale, shift = potential.about()
+        return NaturalGaussian.unchecked(shift, precision, log_scale)
 
     @compiled()
     def then(self, other: "LinearGaussian") -> "LinearGaussian":
@@ -217,97 +207,3 @@ def _from_joint(gaussian: Gaussian, partition: Partition) -> LinearGaussian:
     else:
         offset = rest.take(gaussian.mean) - matvec(matrix, chosen.take(gaussian.mean))
     return partition.guard(LinearGaussian.unchecked(matrix, noise, offset))
-
-
-class _Potential(NamedTuple):
-    """A likelihood, as exp(`log_peak` - |`targets` - `design` x|^2 / 2)."""
-
-    design: Matrix
-    targets: Vector
-    log_peak: Scalar
-
-    @classmethod
-    def of(cls, evidence: Evidence, mask: Array | None) -> "_Potential":
-        evidence = evidence.masked(mask)
-        noise = evidence.noise.factor_out()
-        design, targets = evidence.whitened(noise)
-        return cls(design, targets, log_density(0, noise.logdet(), count(targets, mask)))
-
-    @property
-    def shift(self) -> Vector:
-        return matvec(self.design.mT, self.targets)
-
-    @property
-    def log_scale(self) -> Scalar:
-        return self.log_peak - squared_norm(self.targets) / 2
-
-    def slope(self, x: Vector) -> Vector:
-        return matvec(self.design.mT, self.targets - matvec(self.design, x))
-
-    def log_value(self, x: Vector) -> Scalar:
-        return self.log_peak - squared_norm(self.targets - matvec(self.design, x)) / 2
-
-    def times(self, function: NaturalGaussian) -> NaturalGaussian:
-        log_scale = function.log_scale + self.log_scale
-        precision = _plus_gram(function.precision, self.design.mT)
-        return function.unchecked(function.shift + self.shift, precision, log_scale)
-
-
-def _plus_gram(precision: Structure, vectors: Matrix) -> Structure:
-    """K + V V^T, at a rank that does not outgrow the dimension."""
-    precision = as_diagonal(precision) or precision
-    if isinstance(precision, Diagonal | LowRank) and vectors.shape[-1] >= precision.dim:
-        lower = root_of_gram(beside(precision.root(), vectors))
-        return Cholesky.unchecked(precision.remainder().add_to(lower))
-    return precision.plus_gram(vectors)
-
-
-def _update_natural(prior: NaturalGaussian, likelihood: _Potential) -> Update:
-    """Functions that have an integral are normalised. Others keep their scale for later rows."""
-    product = likelihood.times(prior)
-    (before, was_proper), (after, is_proper) = _proper_part(prior), _proper_part(product)
-    factor = after.precision.factor_out()
-
-    def slope(x: Vector) -> Vector:
-        return prior.shift - prior.precision.matvec(x) + likelihood.slope(x)
-
-    # p(y) = p(x) p(y | x) / p(x | y) at any x, and near the mode large means do not cancel. The
-    # product's shift is rounded, so the slope comes from the factors, and a Newton step with it.
-    x = after.mean
-    x = jax.lax.stop_gradient(x + factor.inverse_multiply(slope(x)[..., None])[..., 0])
-    log_prior = jnp.where(was_proper, before.log_prob(x), prior.log_potential(x))
-    log_posterior = log_density(factor.inverse_quadratic(slope(x)), -factor.logdet(), prior.dim)
-    log_evidence = log_sum(log_prior, likelihood.log_value(x), -log_posterior)
-    log_scale = jnp.where(is_proper, after.normalize().log_scale, product.log_scale)
-    posterior = product.unchecked(product.shift, product.precision, log_scale)
-    return Update(posterior, jnp.where(is_proper, log_evidence, jnp.nan))
-
-
-def _proper_part(function: NaturalGaussian) -> tuple[NaturalGaussian, Array]:
-    """The function, and whether it has an integral. If not, K = I keeps NaN from the gradient."""
-    is_proper = _is_definite(jax.lax.stop_gradient(function.precision))
-    everywhere = jnp.broadcast_to(is_proper[..., None], (*is_proper.shape, function.dim))
-    precision = function.precision.restrict(everywhere)
-    return function.unchecked(function.shift, precision, function.log_scale), is_proper
-
-
-def _is_definite(precision: Structure) -> Array:
-    """Whether K is positive definite beyond its rounding."""
-    if isinstance(precision, Dense):
-        return precision.is_definite()
-    if isinstance(precision, Cholesky):
-        return has_full_rank(precision.lower)
-    if not isinstance(precision, LowRank):
-        return jnp.isfinite(precision.logdet())
-    is_finite = jnp.isfinite(precision.diagonal()).all(-1)
-
-    def with_zeros() -> Array:
-        # Rows with nothing on the diagonal must be independent in the factor.
-        is_bare = (precision.diag == 0).astype(precision.dtype)
-        rows = Rows(is_bare, min(precision.factor.shape[-2:]))
-        flags = rows.take(is_bare[..., None])
-        root = beside(flags * rows.take(precision.factor), (1 - flags) * eye_like(flags))
-        are_few = (precision.diag <= 0).sum(-1) == flags.sum((-2, -1))
-        return are_few & is_finite & has_full_rank(lower_root(root))
-
-    return shortcut(precision.diag > 0, lambda: is_finite, with_zeros)

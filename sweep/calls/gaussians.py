@@ -151,6 +151,8 @@ def power(o, name):
 
 @covers("unconstrain", unbatched=True)
 def unconstrain(o, name):
+    # A zero on the diagonal of a `LowRank` has no free coordinates.
+    o.numbers.without("zeros")
     return invariants.rebuilt(o.gaussian(o.size(most=33)))
 
 
