@@ -127,3 +127,14 @@ def test_block_inverse_at_any_scale(rng):
         return mpmath.matrix(np.block([[a, b], [c, d]]).tolist()) ** -1
 
     assert_within_rounding(function, reference, scaled_blocks(rng), rng)
+
+
+def test_the_careful_path_at_deficient_rank(rng):
+    inverse = np.float32(np.eye(3) + rng.integers(-1, 2, (300, 3, 3)) / 6)
+    u, v = np.float32(rng.integers(-1, 2, (2, 300, 3, 3)))
+    # One large update sends the whole batch that way.
+    u[:, 0], u[0, 1] = 0, 100
+    matrix = np.linalg.inv(np.float64(inverse)) + u @ v.mT
+    is_clear = np.linalg.cond(matrix) < 30
+    got = np.asarray(linalg.woodbury(inverse, u, v))[is_clear]
+    np.testing.assert_allclose(got, np.linalg.inv(matrix[is_clear]), rtol=1e-4, atol=1e-4)
