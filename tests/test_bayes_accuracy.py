@@ -47,7 +47,9 @@ def test_the_normal_equations_of_a_flat_prior_are_right_or_refused():
         x = np.linspace(start, start + 10, 1000)
         posterior, evidence = update(line(x), np.float32(2 * (x - start)))
         assert_allclose(posterior.mean[1], 2 if tolerance else np.nan, rtol=tolerance or 0)
-        assert np.isnan(evidence) == (tolerance is None)
+        # The evidence comes from the rows, so it outlasts the stored precision.
+        right = np.log(len(x) ** 2 * x.var()) + (len(x) - 2) * np.log(2 * np.pi)
+        assert_allclose(evidence, -right / 2, rtol=1e-5)
 
 
 def test_a_log_scale_is_right_or_refused_as_the_mean_moves_away():

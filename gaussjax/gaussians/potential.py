@@ -90,7 +90,7 @@ def update_natural(prior: NaturalGaussian, evidence: Evidence, mask: Mask | None
 
     precision, was_proper = _definite_part(prior.precision)
     # Two log determinants of precisions would cancel, where the moment form needs only y's.
-    centred = evidence._replace(y=evidence.residual(precision.solve(prior.shift)))
+    centred = evidence._replace(y=likelihood.evidence.residual(precision.solve(prior.shift)))
     log_evidence = observe(jnp.zeros(prior.dim, prior.dtype), precision.inverse(), centred, mask)[2]
     log_evidence = jnp.where(was_proper, log_evidence, jnp.where(is_proper, log_integral, jnp.nan))
     return Update(product.unchecked(product.shift, product.precision, log_scale), log_evidence)

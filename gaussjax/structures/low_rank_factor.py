@@ -68,9 +68,8 @@ class LowRankFactor(Factor):
         self._b = solve_lower(self._g, self._sharp_factor.mT).mT
         self._sharp_diag = sharp.take(diag[..., None])[..., 0]
         self._m = root_of_sum(self._sharp_diag, self._b)
-        self._basis = computed_once(
-            basis_of_sum(self._g, jnp.ones_like(self._g[..., 0]), self._v_t)
-        )
+        ones = jnp.ones(factor.shape[-1], factor.dtype)
+        self._basis = computed_once(basis_of_sum(self._g, ones, self._v_t))
         self._sharp_basis = basis_of_sum(self._m, self._sharp_diag, self._b)
 
     def _project(self, columns_t: Matrix) -> Matrix:
