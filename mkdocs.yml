@@ -5,6 +5,7 @@ theme:
 nav:
   - index.md
   - concepts.md
+  - structures.md
   - conditioning.md
   - chains.md
   - training.md

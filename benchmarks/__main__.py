@@ -1,15 +1,11 @@
 """Times gaussjax beside each installed peer, and prints every cell as Markdown."""
 
 import argparse
-import importlib.metadata
 import json
 import os
 import re
 import sys
 
-# Peers deadlock on jaxlib 0.10 unless its thread pool has threads to spare.
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("PJRT_NPROC", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from benchmarks import harness, report, sweep

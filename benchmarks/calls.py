@@ -48,6 +48,9 @@ IN_ANY_FORM = {
     "add_diagonal": lambda p, o: p.covariance.add_diagonal(o.diag),
     "rank_update": lambda p, o: p.covariance.rank_update(o.vectors),
     "rank_update, downdate": lambda p, o: p.covariance.rank_update(o.vectors, True),
+    "c * m": lambda p, o: p.covariance * o.share,
+    "m + n": lambda p, o: p.covariance + o.other.covariance,
+    "m @ x": lambda p, o: p.covariance @ o.vectors,
     "variance": lambda p, o: p.variance,
     "stddev": lambda p, o: p.stddev,
     "covariance_matrix": lambda p, o: p.covariance_matrix,
@@ -105,7 +108,8 @@ IN_ONE_STRUCTURE = {
     "model(x)": lambda p, o: o.map(o.x),
     "likelihood": lambda p, o: o.map.likelihood(o.y),
 }
-CALLS = IN_ANY_FORM | IN_MOMENT_FORM | IN_NATURAL_FORM | IN_ONE_STRUCTURE
+IN_LOW_RANK = {"compress": lambda p, o: p.covariance.compress(o.vectors.shape[-1] // 2)}
+CALLS = IN_LOW_RANK | IN_ANY_FORM | IN_MOMENT_FORM | IN_NATURAL_FORM | IN_ONE_STRUCTURE
 
 
 def choices():
@@ -120,6 +124,8 @@ def choices():
                 yield name, structure, forms
     for name in IN_ONE_STRUCTURE:
         yield name, "Diagonal", FORMS[:1]
+    for name in IN_LOW_RANK:
+        yield name, "LowRank", FORMS
 
 
 class _Operands:

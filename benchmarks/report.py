@@ -19,6 +19,7 @@ _PEERS = {
     "distrax": "distrax",
     "tensorflow_probability": "TFP",
     "torch": "torch",
+    "linear_operator": "linear_operator",
     "dynamax": "dynamax",
     "cuthbert": "cuthbert",
     "statsmodels": "statsmodels",

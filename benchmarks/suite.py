@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain as concatenated
 from typing import NamedTuple
 
-from benchmarks import gaussians, sweep, training, updates
+from benchmarks import gaussians, structures, sweep, training, updates
 from benchmarks.chains import chain
 from benchmarks.harness import US
 
@@ -73,6 +73,12 @@ GROUPS = {
         ),
     ),
     "eager": Group("One small call outside `jit`", gaussians.outside_jit),
+    "kronecker": Group("`Kronecker` density, KL and draws", structures.kroneckers),
+    "structures": Group(
+        "`Isotropic`, blocks, bare factors and low-rank `update`",
+        structures.others,
+        in_headline=False,
+    ),
     "missing": Group(
         "Masked `log_prob` and `impute`",
         lambda: concatenated(

@@ -1,11 +1,12 @@
 """Cells drawn at random: a call, a structure, a size, an interface and a floating type."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
 
-from benchmarks import calls, chains, gaussians, identities
+from benchmarks import calls, chains, gaussians, identities, structures
 from benchmarks.harness import Prepared, Torch
 
 INTERFACES = ("jit", "vmap", "grad", "scan", "outside jit")
@@ -58,6 +59,13 @@ def _cells(rng):
     for name in [*identities.CALLS] * 2:
         interface, count, d = _draw(rng)
         yield interface, identities.cell(name, count, d)
+    for make in structures.OTHERS * 2:
+        interface, count, d = _draw(rng)
+        yield interface, structures.other(make, count, d + 2)
+    for call, shifted in itertools.product(("log_prob", "KL", "sample"), (False, True)):
+        # A product's factors are not batched here, so there is nothing to map over.
+        interface, sizes = rng.choice(["jit", "grad", "outside jit"]), [_draw(rng)[2] for _ in "mn"]
+        yield interface, structures.kronecker(call, "Dense", *sizes, shifted=shifted)
     for name in [*chains.OTHER_CALLS] * 2:
         # Outside `jit`, the peers would compile their loops again in every call.
         interface, length = rng.choice(INTERFACES[:-1]), int(10 * 100 ** rng.uniform())

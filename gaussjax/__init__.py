@@ -1,13 +1,17 @@
 """Differentiable Gaussians for JAX."""
 
-from gaussjax import linalg
+from gaussjax import linalg, testing
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian, Update
+from gaussjax.structures.block_diagonal import BlockDiagonal
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.isotropic import Isotropic
+from gaussjax.structures.kronecker import Kronecker
 from gaussjax.structures.low_rank import LowRank
+from gaussjax.structures.low_rank_posterior import LowRankPosterior
 from gaussjax.structures.structure import Structure
 from gaussjax.systems.linear import LinearGaussian
 from gaussjax.systems.state_space import Filtered, Smoothed, StateSpaceModel
@@ -16,6 +20,7 @@ from gaussjax.training.natural_gradient import natural_gradient_step
 from gaussjax.training.unconstrain import Builder, unconstrain
 
 __all__ = [
+    "BlockDiagonal",
     "Builder",
     "Cholesky",
     "Dense",
@@ -24,8 +29,11 @@ __all__ = [
     "Fit",
     "Gaussian",
     "Inverse",
+    "Isotropic",
+    "Kronecker",
     "LinearGaussian",
     "LowRank",
+    "LowRankPosterior",
     "MomentGaussian",
     "NaturalGaussian",
     "Smoothed",
@@ -35,5 +43,6 @@ __all__ = [
     "fit",
     "linalg",
     "natural_gradient_step",
+    "testing",
     "unconstrain",
 ]

@@ -13,10 +13,12 @@ from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 from numpyro.distributions.kl import kl_divergence
 
+from gaussjax.core.inputs import Values, float_arrays
+from gaussjax.core.layout import Shape
+from gaussjax.core.missing import check_observed
+from gaussjax.core.shapes import as_size, broadcast_batches
 from gaussjax.gaussians.forms import MomentGaussian
 from gaussjax.gaussians.gaussian import Gaussian
-from gaussjax.inputs import Shape, Values, as_size, broadcast_batches, float_arrays
-from gaussjax.missing import check_observed
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.low_rank import LowRank

@@ -12,8 +12,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
+from gaussjax.core.inputs import Values
 from gaussjax.gaussians.gaussian import Gaussian
-from gaussjax.inputs import Values
 
 _POINTS = 257
 _SHADE = 0.15

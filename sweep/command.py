@@ -14,6 +14,7 @@ import numpy as np
 
 from sweep import programs
 from sweep.judge import judge
+from sweep.operands import STRUCTURES
 from sweep.regimes import DEPTH, TRAITS
 
 
@@ -38,6 +39,7 @@ def parse(argv):
     add("--call", default="", metavar="REGEX", help="run only calls whose name has it")
     add("--match", default="", metavar="REGEX", help="run only programs whose description has it")
     add("--traits", nargs="*", choices=list(TRAITS), default=list(TRAITS), help="of the regimes")
+    add("--structures", nargs="+", choices=sorted(set(STRUCTURES)), default=STRUCTURES)
     add("--depth", type=int, default=DEPTH, help="the most traits that one case has")
     add("--small", action="store_true", help="leave out the large sizes")
     add("--jobs", type=int, default=1, help="how many processes to run")
@@ -50,13 +52,16 @@ def parse(argv):
     return options
 
 
+def scope_of(options):
+    return {name: getattr(options, name) for name in ("small", "traits", "depth", "structures")}
+
+
 def verdict_of(options, number):
-    limits = {"small": options.small, "traits": options.traits, "depth": options.depth}
-    return judge(programs.draw(options.seed, number, **limits))
+    return judge(programs.draw(options.seed, number, **scope_of(options)))
 
 
 def description(options, number):
-    return str(programs.outline(options.seed, number, small=options.small))
+    return str(programs.outline(options.seed, number, **scope_of(options)))
 
 
 def run(options, number):

@@ -9,7 +9,7 @@ import numpy as np
 import gaussjax
 from sweep import oracle
 from sweep.jet import Jet
-from sweep.oracle.matrices import gram
+from sweep.oracle.matrices import gram, outer
 from sweep.terms import on_library, parts
 
 
@@ -125,6 +125,17 @@ def _meaning(derivatives):
                 return oracle.Matrix(gram(lower))
             case gaussjax.Diagonal(diag=diag):
                 return oracle.Diagonal(diag)
+            case gaussjax.Isotropic(variance=variance, dim=dim):
+                return oracle.Isotropic(variance, dim)
+            case gaussjax.BlockDiagonal(blocks=blocks):
+                return oracle.BlockDiagonal(*map(matrix, blocks))
+            case gaussjax.Kronecker(a=a, b=b, shift=shift):
+                return oracle.Kronecker(matrix(a), matrix(b), shift)
+            case gaussjax.LowRankPosterior(scale=scale, precision=precision, factor=factor):
+                noise = matrix(precision).inverse().dense * outer(scale, scale)
+                return oracle.Matrix(noise + gram(factor))
+            case gaussjax.LowRank(diag=None, factor=factor):
+                return oracle.Matrix(gram(factor))
             case gaussjax.LowRank(diag=diag, factor=factor):
                 return oracle.Matrix(gram(factor)).add_diagonal(diag)
         raise TypeError(f"Say here what the leaves of a {type(structure).__name__} mean.")

@@ -40,16 +40,14 @@ def draws(gaussian):
     """The mean and covariance of the affine map that made some draws.
 
     One key gives the same noise for every Gaussian whose root has the same width, so draws from a
-    standard one reveal it. A low-rank root may be square, or have a column more for each rank.
+    standard one reveal it.
     """
 
     def on_library(p):
-        stored = getattr(p.covariance, "inner", p.covariance)
-        widths = {p.dim, p.dim + (stored.factor.shape[-1] if hasattr(stored, "factor") else 0)}
-        count = 4 * sum(widths) + 8
+        count = 4 * p.covariance.root_width + 8
         with jax.ensure_compile_time_eval():
-            noise = [_standard(width).sample(_key(), count) for width in sorted(widths)]
-        mean, root = _regress(p.sample(_key(), count), np.hstack(noise))
+            noise = _standard(p.covariance.root_width).sample(_key(), count)
+        mean, root = _regress(p.sample(_key(), count), noise)
         return {"mean": mean, "covariance": _cross(root, root)}
 
     return Term("sample", on_library, _moments, (gaussian,), {})

@@ -14,15 +14,19 @@ SMALL = (1, 2, 2, 3, 3, 3, 4, 4, 5, 6)
 CROSSOVERS = (7, 8, 9, 12, 13, 15, 16, 17, 20, 21, 32, 33, 50, 64, 65, 128, 129)
 MANY_ROWS = (200, 257, 2047, 2048, 16383, 16384, 40000)
 # `LowRank` has the most ways to go wrong.
-STRUCTURES = ("Dense", "Cholesky", "Diagonal", "LowRank", "LowRank")
+PLAIN = ("Dense", "Cholesky", "Diagonal", "LowRank", "LowRank")
+STRUCTURES = (*PLAIN, *PLAIN, "Isotropic", "Gram", "BlockDiagonal", "Kronecker", "Kronecker")
+# The trait that widens or narrows a matrix in each role, and by how many decades.
+_WIDTHS = {"prior": ("vague", 1, 4), "noise": ("sharp", -3, -1), "plain": ("vague", 0, 0)}
 
 
 class Operands:
     """`choices` makes what is compiled, and must never depend on what `numbers` gives."""
 
-    def __init__(self, choices, numbers, *, shares_matrices, has_constants, is_small):
+    def __init__(self, choices, numbers, *, shares_matrices, has_constants, is_small, kinds):
         self.choices, self.numbers = choices, numbers
         self._shares_matrices, self._has_constants = shares_matrices, has_constants
+        self._kinds = kinds
         self._is_small, self._steps, self._last = is_small, None, {}
         # The rows of the last matrix that acted on each dimension.
         self.rows = {}
@@ -133,12 +137,14 @@ class Operands:
         """A matrix that a batch may share."""
         return self.input(name, values, steps, is_matrix=True)
 
-    def structure(self, dim, role="prior", kinds=STRUCTURES, inverted=None, power=1):
+    def structure(self, dim, role="prior", kinds=None, inverted=None, power=1):
         """A covariance in its `role`; or, with `power` = -1, the precision of one."""
         if self.maybe(0.3) if inverted is None else inverted:
             return method("inverse", self.structure(dim, role, kinds, False, -power))
-        numbers, kind = self.numbers, self.choose(*kinds)
-        width = numbers.decades(*{"prior": ("vague", 1, 4), "noise": ("sharp", -3, -1)}[role], 1)
+        numbers, kind = self.numbers, self.choose(*(kinds or self._kinds))
+        if kind in ("BlockDiagonal", "Kronecker"):
+            return self._composite(kind, dim, role, power)
+        width = numbers.decades(*_WIDTHS[role], 1)
         units = (numbers.units(dim) * width) ** power
         if role == "noise" and power == 1 and kind == "Diagonal":
             # Exact rows. No other singular matrix is drawn.
@@ -154,6 +160,18 @@ class Operands:
         if kind == "Diagonal":
             diag = numbers.variances(dim) * units**2
             return construct(kind, leaf("diag", diag, diag))
+        if kind == "Isotropic":
+            variance = (numbers.variances(1) * width ** (2 * power))[..., 0]
+            return construct(kind, leaf("variance", variance, variance), dim)
+        if kind == "Gram":
+            # Only a prior's covariance may be singular.
+            is_tall = (role, power) == ("prior", 1) and self.maybe()
+            factor = numbers.matrix(
+                dim, self.size(most=dim) if is_tall else dim + self.size(most=6)
+            )
+            factor = factor * units[..., None]
+            steps = np.linalg.norm(factor, axis=-1, keepdims=True)
+            return construct("LowRank", None, leaf("factor", factor, steps))
         if kind == "LowRank":
             diag, factor = numbers.low_rank(dim, self.size(most=dim + 1))
             spread = units * np.sqrt(diag + (factor**2).sum(-1))
@@ -168,6 +186,22 @@ class Operands:
             return construct(kind, leaf("matrix", lower @ lower.mT, outer(spread, spread), True))
         signs = np.where(numbers.chance(0.2, 1, dim), -1, 1)
         return construct(kind, leaf("lower", lower * signs, spread[..., None] * np.tri(dim)))
+
+    def _composite(self, kind, dim, role, power):
+        def part(size, role=role):
+            return self.structure(size, role, PLAIN, self.maybe(0.15), power)
+
+        self.footprint += dim**2
+        if kind == "BlockDiagonal":
+            first = self.size(most=max(dim - 1, 1))
+            return construct(kind, *(part(size) for size in (first, dim - first) if size))
+        rows = self.choose(*([m for m in range(2, dim) if dim % m == 0] or [1, dim]))
+        a, b = part(rows), part(dim // rows, "plain")
+        if self.maybe():
+            return construct(kind, a, b)
+        size = np.median(outer(a.exact.spread, b.exact.spread), (-2, -1)) ** 2
+        shift = size * self.numbers.variances(1)[..., 0] * self.numbers.decades("sharp", -4, -1, 0)
+        return construct(kind, a, b, self.input("shift", shift, shift, is_matrix=True, kind=role))
 
     def gaussian(self, dim, form=None, **structure):
         numbers = self.numbers

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from sweep import tolerance
 from sweep.calls import CALLS, UNBATCHED
-from sweep.operands import Operands
+from sweep.operands import STRUCTURES, Operands
 from sweep.regimes import DEPTH, TRAITS, Regimes
 from sweep.terms import Input, Term
 
@@ -71,14 +73,31 @@ def call_of(number):
     return ROUND[number % len(ROUND)]
 
 
-def outline(seed, number, *, small=False):
+class Scope(NamedTuple):
+    """What programs may draw.
+
+    Attributes:
+        small: whether to leave out the large sizes.
+        traits: those that a case may have, at most `depth` of them.
+        structures: the kinds of matrix, each as often as it should come.
+        call: the call of every program, in place of the one that its number gives.
+    """
+
+    small: bool = False
+    traits: Sequence[str] = tuple(TRAITS)
+    depth: int = DEPTH
+    structures: Sequence[str] = STRUCTURES
+    call: str | None = None
+
+
+def outline(seed, number, **scope):
     """The program with a single case, which is quick to draw and enough to describe it."""
-    return _first_usable(seed, number, small)[1]
+    return _first_usable(seed, number, Scope(**scope))[1]
 
 
-def draw(seed, number, *, small=False, traits=tuple(TRAITS), depth=DEPTH):
-    """`small` leaves out the large sizes, and a case has at most `depth` of the `traits`."""
-    attempt, sketch, footprint = _first_usable(seed, number, small)
+def draw(seed, number, **scope):
+    """The program of that seed and number, within a `Scope`."""
+    attempt, sketch, footprint = _first_usable(seed, number, scope := Scope(**scope))
     with np.errstate(all="ignore"):
         footprint = max(footprint, sum(x.value.size for x in tolerance.exact(sketch, {}).values()))
     # A batch that shares its matrices tries only one of each, so there are more such batches.
@@ -89,33 +108,36 @@ def draw(seed, number, *, small=False, traits=tuple(TRAITS), depth=DEPTH):
     if sketch.layout == "loop" and sketch.context == "alone" and sketch.order:
         size = 20  # Outside `jit`, JAX takes each case's derivative in Python.
     size = int(np.clip(_BUDGET // (batches * footprint), 2, size))
-    return _build(seed, number, attempt, small, (batches, size), uniform, traits, depth)[0]
+    return _build(seed, number, attempt, scope, (batches, size), uniform)[0]
 
 
-def _first_usable(seed, number, small):
+def _first_usable(seed, number, scope):
     for attempt in itertools.count():
-        program, footprint = _build(seed, number, attempt, small, (1, 1), 0, (), 1)
+        program, footprint = _build(
+            seed, number, attempt, scope._replace(traits=(), depth=1), (1, 1), 0
+        )
         if program.moved:
             return attempt, program, footprint
 
 
 @np.errstate(all="ignore")
-def _build(seed, number, attempt, small, shape, uniform, traits, depth):
+def _build(seed, number, attempt, scope, shape, uniform):
     choices, rng = np.random.default_rng([seed, number, attempt]).spawn(2)
-    call = call_of(number)
+    call = scope.call or call_of(number)
     layout, context, mode = (
         str(choices.choice(list(shares), p=list(shares.values())))
         for shares in (LAYOUTS, CONTEXTS, MODES)
     )
     if call in UNBATCHED and layout in ("batch", "shared"):
         layout = "vmap"
-    numbers = Regimes(rng, shape, uniform, traits, depth)
+    numbers = Regimes(rng, shape, uniform, scope.traits, scope.depth)
     operands = Operands(
         choices,
         numbers,
         shares_matrices=layout == "shared",
         has_constants=context == "constants",
-        is_small=small,
+        is_small=scope.small,
+        kinds=scope.structures,
     )
     term = CALLS[call][0](operands)
     used = list(dict.fromkeys(_inputs(term)))

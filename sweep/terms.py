@@ -104,6 +104,9 @@ def on_library(term, arrays, layouts):
 def _storage(part):
     if isinstance(part, gaussjax.Inverse):
         return ("Inverse", *_storage(part.inner))
+    if isinstance(part, gaussjax.BlockDiagonal | gaussjax.Kronecker):
+        parts = getattr(part, "blocks", None) or (part.a, part.b)
+        return ("Parts", *dict.fromkeys(map(_storage, parts)))
     return (type(part).__name__,)
 
 

@@ -11,6 +11,7 @@ the oracle gives; that of a derivative is the value's, times the rate at which t
 The oracle's own float64 error differs from draw to draw, so it widens the tolerance by itself.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -128,7 +129,9 @@ class _Rounding:
     def of_matrix(self, matrix, kind, *inner):
         if kind == "Inverse":
             return self.of_matrix(matrix.inverse(), *inner).inverse()
-        if kind in ("Dense", "Diagonal"):
+        if kind == "Parts":
+            return functools.reduce(lambda x, part: self.of_matrix(x, *part), inner, matrix)
+        if kind in ("Dense", "Diagonal", "Isotropic"):
             return oracle.Matrix(self.of_array(matrix.dense))
         # Any other structure holds a root R of the matrix, whose entries the oracle does not know.
         # R -> (I + E) R moves each row by a rounding of its length and keeps small pivots.

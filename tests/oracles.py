@@ -1,5 +1,7 @@
 """Textbook formulas in NumPy float64, and random structures beside their dense matrices."""
 
+from typing import ClassVar
+
 import jax
 import numpy as np
 
@@ -28,6 +30,67 @@ def _low_rank(rng, dim, batch):
     return gj.LowRank(diag, factor), diag[..., None] * np.eye(dim) + factor @ factor.mT
 
 
+def _isotropic(rng, dim, batch):
+    variance = np.asarray(rng.uniform(0.5, 2, batch))
+    return gj.Isotropic(variance, dim), variance[..., None, None] * np.eye(dim)
+
+
+def _gram(rng, dim, batch):
+    factor = rng.normal(size=(*batch, dim, 2 * dim + 3)) / np.sqrt(dim + 1)
+    return gj.LowRank(None, factor), factor @ factor.mT
+
+
+def _block_diagonal(rng, dim, batch):
+    blocks = _dense(rng, dim // 3, ())[0], _low_rank(rng, dim - dim // 3, batch)[0]
+    return gj.BlockDiagonal(*blocks), dense_of(gj.BlockDiagonal(*blocks))
+
+
+def _kronecker(rng, dim, batch, shift=None):
+    columns = 2 if dim % 2 == 0 else 1
+    a, b = _dense(rng, dim // columns, batch)[0], _cholesky(rng, columns, ())[0]
+    return gj.Kronecker(a, b, shift), dense_of(gj.Kronecker(a, b, shift))
+
+
+def _posterior(rng, dim, batch):
+    scale, factor = rng.uniform(0.5, 2, dim), rng.normal(size=(*batch, dim, 1))
+    precision = gj.LowRank(np.ones(dim), rng.normal(size=(dim, 1)))
+    structure = gj.LowRankPosterior(scale, precision, factor)
+    return structure, dense_of(structure)
+
+
+class Toeplitz(gj.Structure):
+    """A user's structure, with nothing but what it must have."""
+
+    column: jax.Array
+    event_ndims: ClassVar = {"column": 1}
+
+    @property
+    def dim(self):
+        return self.column.shape[-1]
+
+    def to_dense(self):
+        return self.column[..., _lags(self.dim)]
+
+
+def _lags(dim):
+    return abs(np.arange(dim)[:, None] - np.arange(dim))
+
+
+def _toeplitz(rng, dim, batch):
+    column = rng.uniform(1, 2, (*batch, 1)) * rng.uniform(0.3, 0.6, (*batch, 1)) ** np.arange(dim)
+    return Toeplitz(column), column[..., _lags(dim)]
+
+
+# These go through `check_structure`. They meet the kinds below only in chosen pairs.
+FURTHER_BUILDERS = {
+    "Isotropic": _isotropic,
+    "Gram": _gram,
+    "BlockDiagonal": _block_diagonal,
+    "Kronecker": _kronecker,
+    "shifted Kronecker": lambda rng, dim, batch: _kronecker(rng, dim, batch, 0.3),
+    "LowRankPosterior": _posterior,
+    "Toeplitz": _toeplitz,
+}
 # A structure listed here, and its inverse, go through the conformance suite.
 BUILDERS = {
     "Dense": _dense,
@@ -42,7 +105,7 @@ FORMS = ["moment", "natural"]
 def random_structure(rng, kind, dim, batch=()):
     """A well-conditioned structure of that kind, and its matrix."""
     name, _, inverted = kind.partition(".")
-    structure, matrix = BUILDERS[name](rng, dim, batch)
+    structure, matrix = (BUILDERS | FURTHER_BUILDERS)[name](rng, dim, batch)
     return (structure.inverse(), np.linalg.inv(matrix)) if inverted else (structure, matrix)
 
 
@@ -113,6 +176,21 @@ def dense_of(structure):
     """The matrix that a structure's leaves stand for, in float64 and without gaussjax."""
     if isinstance(structure, gj.Inverse):
         return np.linalg.inv(dense_of(structure.inverse()))
+    if isinstance(structure, gj.Isotropic):
+        return np.asarray(structure.variance, float)[..., None, None] * np.eye(structure.dim)
+    if isinstance(structure, gj.BlockDiagonal):
+        units = np.split(np.eye(structure.dim), np.cumsum([b.dim for b in structure.blocks]))
+        return sum(u.T @ dense_of(b) @ u for u, b in zip(units, structure.blocks, strict=False))
+    if isinstance(structure, gj.Kronecker):
+        product = np.einsum("...ik,...jl->...ijkl", dense_of(structure.a), dense_of(structure.b))
+        shift = gj.Isotropic(0 if structure.shift is None else structure.shift, structure.dim)
+        return product.reshape(*product.shape[:-4], structure.dim, structure.dim) + dense_of(shift)
+    if isinstance(structure, gj.LowRankPosterior):
+        scale, factor = np.asarray(structure.scale, float), np.asarray(structure.factor, float)
+        noise = np.linalg.inv(dense_of(structure.precision))
+        return scale[..., None] * noise * scale[..., None, :] + factor @ factor.mT
+    if isinstance(structure, Toeplitz):
+        return np.asarray(structure.column, float)[..., _lags(structure.dim)]
     leaves = {key.name: np.asarray(x, float) for (key,), x in jax.tree.leaves_with_path(structure)}
     matrix = leaves.get("matrix", 0)
     if "diag" in leaves:

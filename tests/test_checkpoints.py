@@ -38,6 +38,23 @@ def modules():
     }
 
 
+def further_modules():
+    """Those that the first pickle and vector lack."""
+    dense, low_rank = gj.Dense(MATRIX), gj.LowRank(DIAG, FACTOR)
+    return {
+        "isotropic": gj.Isotropic(np.float32(3), 2),
+        "gram": gj.LowRank(None, FACTOR),
+        "block_diagonal": gj.BlockDiagonal(dense, low_rank),
+        "kronecker": gj.Kronecker(dense, low_rank),
+        "shifted_kronecker": gj.Kronecker(low_rank, dense, 0.5),
+    }
+
+
+def all_modules():
+    posterior = gj.LowRankPosterior(DIAG, gj.LowRank(DIAG + 1, FACTOR), LOWER)
+    return modules() | further_modules() | {"low_rank_posterior": posterior}
+
+
 def blank(tree):
     return jax.tree.map(lambda leaf: jax.device_put(np.zeros_like(leaf)), tree)
 
@@ -49,7 +66,7 @@ def assert_same(actual, expected):
 
 
 def test_stored_leaves_open():
-    for name, module in modules().items():
+    for name, module in all_modules().items():
         assert_same(eqx.tree_deserialise_leaves(FOLDER / f"{name}.eqx", blank(module)), module)
 
 
@@ -57,11 +74,16 @@ def test_a_stored_pickle_opens():
     stored, build = pickle.loads((FOLDER / "modules.pickle").read_bytes())
     assert_same(stored, modules())
     assert build == gj.unconstrain(modules())[1]
+    assert_same(pickle.loads((FOLDER / "all_modules.pickle").read_bytes()), all_modules())
 
 
-def test_a_stored_vector_builds_the_same_modules():
-    built = gj.unconstrain(modules())[1](np.load(FOLDER / "vector.npy"))
-    for a, b in zip(jax.tree.leaves(built), jax.tree.leaves(modules()), strict=True):
+VECTORS = {"vector.npy": modules, "further_vector.npy": further_modules}
+
+
+@pytest.mark.parametrize("file", VECTORS)
+def test_a_stored_vector_builds_the_same_modules(file):
+    built = gj.unconstrain(VECTORS[file]())[1](np.load(FOLDER / file))
+    for a, b in zip(jax.tree.leaves(built), jax.tree.leaves(VECTORS[file]()), strict=True):
         assert_close(a, b, 1e-6)
 
 
@@ -79,14 +101,14 @@ def test_leaves_have_their_documented_names_and_order():
 
 
 def test_round_trips_through_equinox_and_pickle(tmp_path):
-    tree = modules()
+    tree = all_modules()
     eqx.tree_serialise_leaves(tmp_path / "all.eqx", tree)
     assert_same(eqx.tree_deserialise_leaves(tmp_path / "all.eqx", blank(tree)), tree)
     assert_same(pickle.loads(pickle.dumps(tree)), tree)
 
 
 def test_round_trip_through_orbax(tmp_path):
-    orbax, tree = pytest.importorskip("orbax.checkpoint"), modules()
+    orbax, tree = pytest.importorskip("orbax.checkpoint"), all_modules()
     with orbax.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "all", tree)
         checkpointer.wait_until_finished()
@@ -94,12 +116,12 @@ def test_round_trip_through_orbax(tmp_path):
 
 
 if __name__ == "__main__":
-    for name, module in modules().items():
+    for name, module in all_modules().items():
         if not (FOLDER / f"{name}.eqx").exists():
             eqx.tree_serialise_leaves(FOLDER / f"{name}.eqx", module)
-    vector, build = gj.unconstrain(modules())
-    if not (FOLDER / "vector.npy").exists():
-        np.save(FOLDER / "vector.npy", vector)
-    if not (FOLDER / "modules.pickle").exists():
+    for file, make in VECTORS.items():
+        if not (FOLDER / file).exists():
+            np.save(FOLDER / file, gj.unconstrain(make())[0])
+    if not (FOLDER / "all_modules.pickle").exists():
         # With NumPy leaves the file does not depend on how a JAX version pickles arrays.
-        (FOLDER / "modules.pickle").write_bytes(pickle.dumps((jax.device_get(modules()), build)))
+        (FOLDER / "all_modules.pickle").write_bytes(pickle.dumps(jax.device_get(all_modules())))

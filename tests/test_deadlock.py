@@ -1,13 +1,8 @@
-"""Independent batched LAPACK calls can block every thread of jaxlib's pool, up to 0.11.0."""
+"""Independent batched LAPACK calls must not block every thread of jaxlib's pool."""
 
 import os
-import runpy
 import subprocess
 import sys
-
-import pytest
-
-from gaussjax.linalg import schedule
 
 SCRIPT = """
 import os
@@ -46,11 +41,3 @@ def test_independent_batched_calls_finish():
     command = [sys.executable, "-c", SCRIPT]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize(
-    ("version", "is_guarded"), [((0, 10, 2), True), ((0, 11, 0), True), ((0, 11, 1), False)]
-)
-def test_the_guard_follows_the_version_of_jaxlib(monkeypatch, version, is_guarded):
-    monkeypatch.setattr("jaxlib.version.__version_info__", version)
-    assert runpy.run_path(schedule.__file__)["LAPACK_BATCHES_DEADLOCK"] == is_guarded

@@ -13,14 +13,7 @@ PACKAGE = Path(gaussjax.__file__).parent
 FILES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 # Each may import from itself and from those before it.
 LAYERS = [
-    "promotion",
-    "sharding",
-    "layout",
-    "pytree",
-    "containers",
-    "missing",
-    "inputs",
-    "module",
+    "core",
     "linalg",
     "structures",
     "gaussians",
@@ -28,6 +21,7 @@ LAYERS = [
     "training",
     "plot",
     "numpyro",
+    "testing",
     "__init__",
 ]
 
@@ -53,6 +47,19 @@ def test_imports_point_down_and_none_is_inside_a_function(file):
     assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
     functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     assert [name for function in functions for name in imported(function)] == []
+
+
+KINDS = {kind.__name__ for kind in gaussjax.Structure.__subclasses__()}
+
+
+@pytest.mark.parametrize("file", [file for file in FILES if not file.startswith("structures/")])
+def test_nothing_above_the_structures_tests_for_a_kind(file):
+    for node in ast.walk(ast.parse((PACKAGE / file).read_text(encoding="utf-8"))):
+        called = getattr(getattr(node, "func", None), "id", None)
+        is_type_of = isinstance(node, ast.Compare) and "type(" in ast.unparse(node)
+        if called in ("isinstance", "issubclass") or is_type_of or isinstance(node, ast.MatchClass):
+            names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            assert not names & KINDS, ast.unparse(node)
 
 
 IMPORT = """

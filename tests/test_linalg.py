@@ -222,7 +222,6 @@ def test_kernels_lower_for_accelerators_at_full_precision(platform, dim):
 @pytest.mark.parametrize("count", [0, 2, 500])
 def test_float32_noise_is_the_quantile_of_jax_random_uniform(as_users_run, count):
     keys, standard = jax.random.split(jax.random.key(5)), gj.MomentGaussian(np.zeros(3), 1)
-    # JAX 0.10 takes the inverse error function less accurately than this, in the tails.
     least = np.nextafter(np.float32(-1), np.float32(0))
     uniform = jax.vmap(lambda key: jax.random.uniform(key, (count, 3), minval=least))(keys)
     right = 2**0.5 * pytest.importorskip("scipy.special").erfinv(np.asarray(uniform, float))

@@ -15,7 +15,8 @@ MASKS = np.array([[1, 1, 1, 1], [0, 1, 1, 0], [1, 0, 0, 0], [1, 1, 0, 1], [0, 0,
 
 
 def by_row(function, *arrays):
-    return [np.stack(parts) for parts in zip(*map(function, *arrays), strict=True)]
+    results = (function(*row) for row in zip(*arrays, strict=True))
+    return [np.stack(parts) for parts in zip(*results, strict=True)]
 
 
 def impute(mean, covariance, x, mask):

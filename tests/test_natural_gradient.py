@@ -7,7 +7,6 @@ import pytest
 from oracles import assert_close, random_gaussian
 
 import gaussjax as gj
-from gaussjax.training.natural_gradient import _definite_gram
 
 CASES = [
     ("Dense", "moment"),
@@ -128,7 +127,8 @@ def test_noisy_steps_reach_the_posterior_from_every_seed(rng):
 @pytest.mark.usefixtures("as_users_run")
 def test_a_dense_result_is_raised_only_by_rounding():
     lower = np.float32([[[1, 0], [1, pivot]] for pivot in (1, 1e-2, 1e-3, 1e-5)])
-    found, exact = np.float64(_definite_gram(lower)), np.float64(lower) @ lower.mT
+    dense = gj.Dense(1.0).with_cholesky(lower, definite=True)
+    found, exact = np.float64(dense.matrix), np.float64(lower) @ lower.mT
     np.testing.assert_allclose(found[:2], exact[:2], rtol=1e-7)
     np.testing.assert_allclose(found, exact, rtol=4e-6)
     assert (np.linalg.eigvalsh(found) > 0).all()

@@ -12,7 +12,7 @@ import pytest
 from oracles import assert_close
 
 import gaussjax as gj
-from gaussjax.promotion import custom_jvp
+from gaussjax.core.promotion import custom_jvp
 
 ROWS, SHARED = public_calls.inputs(np.random.default_rng(0))
 

@@ -18,7 +18,7 @@ RESULTS = {
     "Dense.inverse": (DENSE, DENSE, {"Dense.inverse"}),
     "Cholesky.inverse": (DENSE, DENSE, {"Cholesky.inverse"}),
     "Diagonal.inverse": ({"Diagonal"}, {"LowRank"}, {"LowRank.inverse"}),
-    "LowRank.inverse": ({"LowRank.inverse"}, DENSE, {"LowRank.inverse"}),
+    "LowRank.inverse": ({"LowRank.inverse"}, {"LowRankPosterior.inverse"}, {"LowRank.inverse"}),
 }
 
 

@@ -13,17 +13,45 @@ import gaussjax as gj
 from sweep import command, jet, programs
 from sweep.calls import CALLS
 from sweep.judge import judge
+from sweep.operands import PLAIN
 
 pytestmark = pytest.mark.usefixtures("as_users_run")
 
 
-@pytest.mark.parametrize("number", range(1, len(programs.ROUND), 8))
-def test_the_library_agrees_with_the_oracle(number):
-    verdict = judge(programs.draw(0, number, small=True, depth=1))
-    faults = "\n".join(map(verdict.describe, verdict.faults))
-    assert not faults, (
-        f"{verdict.program}\n{faults}\npython -m sweep --small --depth 1 --replay {number}"
+# Each names its call and structures, so that it stays the same program as the sweep grows.
+QUICK = [
+    (number, call, PLAIN)
+    for number, call in {
+        1: "Gaussian.add_independent",
+        9: "Gaussian.impute",
+        17: "Gaussian.precision",
+        25: "Gaussian.to_natural",
+        33: "LinearGaussian.likelihood",
+        41: "NaturalGaussian.__truediv__",
+        49: "StateSpaceModel.log_likelihood",
+        57: "Structure.matvec",
+        65: "linalg.slogdet_update",
+        73: "Gaussian.kl_divergence",
+        81: "StateSpaceModel.log_likelihood",
+        89: "LinearGaussian.update",
+        97: "Gaussian.log_prob",
+        105: "LinearGaussian.update",
+    }.items()
+]
+QUICK += [
+    (number, call, (kind,))
+    for kind in ("Isotropic", "Gram", "BlockDiagonal", "Kronecker")
+    for number, call in enumerate(
+        ["Gaussian.log_prob", "Gaussian.kl_divergence", "Gaussian.condition"]
     )
+]
+
+
+@pytest.mark.parametrize(("number", "call", "structures"), QUICK)
+def test_the_library_agrees_with_the_oracle(number, call, structures):
+    verdict = judge(programs.draw(0, number, small=True, depth=1, structures=structures, call=call))
+    faults = "\n".join(map(verdict.describe, verdict.faults))
+    assert not faults, f"{verdict.program}\n{faults}"
     assert verdict.cases > 0
 
 

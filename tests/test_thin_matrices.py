@@ -110,6 +110,16 @@ def test_a_sum_is_proper_only_beyond_the_rounding_of_its_dense_term(rng):
     assert_allclose(last, -oracles.logdet(np.float64(matrix)), atol=2e-3)
 
 
+def test_a_posterior_keeps_no_rounding_of_a_prior_in_other_units(rng):
+    lower = np.tril(normal(rng, 3, 3) / 4 + np.eye(3)) * np.float32([[4e-3], [1e3], [0.2]])
+    lower, matrix = np.float32(lower), np.float32([[45, -135, -13]]) + normal(rng, 1, 3)
+    prior = gj.MomentGaussian(0.0, gj.Cholesky(lower))
+    posterior = gj.LinearGaussian(matrix, 0.07).update(prior, 0.0).posterior
+    whitener, matrix = np.linalg.inv(np.float64(lower)), np.float64(matrix)
+    right = np.linalg.inv(whitener.mT @ whitener + matrix.mT @ matrix / np.float32(0.07))
+    assert_like_covariance(posterior.covariance_matrix, right, 1e-5)
+
+
 def test_a_vague_direction_times_a_dense_function(rng):
     lower = np.float32(np.tril(normal(rng, 3, 3), -1) / 2 + np.diag([1, 1e-3, 1]))
     precision = (root := normal(rng, 3, 6)) @ root.mT

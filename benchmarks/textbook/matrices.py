@@ -35,6 +35,23 @@ class Matrix:
     def solve(self, x):
         return on_vector(self.divide, x)
 
+    def __mul__(self, multiple):
+        roots = {"lower": jnp.sqrt(multiple), "factor": jnp.sqrt(multiple)}
+
+        def scaled(name, leaf):
+            by = roots.get(name, multiple)
+            return leaf * by.reshape(by.shape + (1,) * (leaf.ndim - by.ndim))
+
+        return type(self)(
+            *(scaled(f.name, getattr(self, f.name)) for f in dataclasses.fields(self))
+        )
+
+    def __add__(self, other):
+        return self.plus(other)
+
+    def __matmul__(self, columns):
+        return self.times(columns)
+
     def inverse(self):
         return Inverse(self)
 
@@ -341,6 +358,13 @@ class LowRank(Matrix):
     def impute(self, mask, x):
         return self.restrict(~mask, 0)._given(self.restrict(mask), x)
 
+    def compress(self, rank):
+        turned = (
+            self.factor @ jnp.linalg.eigh(self.factor.mT @ (self.factor / self.diag[..., None]))[1]
+        )
+        cut = turned.shape[-1] - rank
+        return LowRank(self.diag + (turned[..., :cut] ** 2).sum(-1), turned[..., cut:])
+
     def _given(self, other, x):
         root = other.capacitance.unroot(_eye(other.capacitance.matrix)).mT
         latent = other.capacitance.solve(matvec(other.weighted.mT, x))
@@ -383,6 +407,12 @@ class Inverse(Matrix):
 
     def trace_of_solve(self, other):
         return other.inner.trace_of_solve(self.inner)
+
+    def __mul__(self, multiple):
+        return Inverse(self.inner * (1 / multiple))
+
+    def compress(self, rank):
+        return Inverse(self.inner.compress(rank))
 
     def scaled(self, factor):
         return Inverse(self.inner.scaled(1 / factor))

@@ -5,27 +5,20 @@ from typing import ClassVar, Self, final
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gaussjax.core.calls import compiled, method
+from gaussjax.core.inputs import Values, floats
+from gaussjax.core.known import keeping_known
+from gaussjax.core.shapes import as_size, as_vectors, broadcast_batches, check_array, check_matrix
 from gaussjax.gaussians import products
 from gaussjax.gaussians.density import centred_log_prob, log_density, log_sum
 from gaussjax.gaussians.gaussian import Gaussian, Update
 from gaussjax.gaussians.moments import sample_moments
-from gaussjax.inputs import (
-    Values,
-    as_size,
-    as_vectors,
-    broadcast_batches,
-    check_array,
-    check_matrix,
-    compiled,
-    floats,
-    keeping_known,
-    method,
-)
 from gaussjax.linalg.arrays import Scalar, Vector, matvec, nan_unless, total
-from gaussjax.structures.conversion import add_semidefinite, as_structure, congruence, factorized
+from gaussjax.structures.conversion import congruence, factorized
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.partition import Indices, Partition, partition_of
 from gaussjax.structures.structure import Structure
+from gaussjax.structures.validation import as_structure
 
 
 def _read_parameters(names: tuple[str, str], vector: Array, matrix: Structure | Array) -> tuple:
@@ -80,8 +73,8 @@ class MomentGaussian(Gaussian):
 
     @compiled()
     def to_natural(self) -> "NaturalGaussian":
-        factor = self.covariance.factor_out()
-        shift = factor.inverse_multiply(self.mean[..., None])[..., 0]
+        factor = self.covariance.factorization()
+        shift = factor.inverse_matmat(self.mean[..., None])[..., 0]
         log_scale = centred_log_prob(self.mean, factor, self.dim)
         return NaturalGaussian.unchecked(shift, self.precision, log_scale)
 
@@ -91,18 +84,20 @@ class MomentGaussian(Gaussian):
 
     def _select(self, partition: Partition) -> Self:
         chosen, rest = partition.chosen, partition.rest
-        return self.unchecked(chosen.take(self.mean), self.covariance.block(chosen, rest))
+        return self.unchecked(chosen.take(self.mean), self.covariance.submatrix(chosen, rest))
 
     def _substitute(self, partition: Partition, values: Vector) -> Self:
         chosen, rest = partition.chosen, partition.rest
         offset = values - chosen.take(self.mean)
-        shift, covariance = self.covariance.eliminate(chosen, rest, offset, semidefinite=True)
+        shift, covariance = self.covariance.schur_complement(
+            chosen, rest, offset, semidefinite=True
+        )
         return self.unchecked(rest.take(self.mean) + shift, covariance)
 
     def _affine(self, matrix: Array, offset: Array | float) -> Self:
         check_array("matrix", matrix)
         if matrix.ndim == 0:
-            mean, covariance = matrix * self.mean, self.covariance.scaled(matrix)
+            mean, covariance = matrix * self.mean, self.covariance.scaled(matrix**2, matrix)
         else:
             check_matrix("matrix", matrix, columns=self.dim)
             broadcast_batches(self=self.batch_shape, matrix=matrix.shape[:-2])
@@ -112,7 +107,7 @@ class MomentGaussian(Gaussian):
         return self.unchecked(mean + offset, covariance)
 
     def _add(self, other: "MomentGaussian") -> Self:
-        covariance = add_semidefinite(self.covariance, other.covariance)
+        covariance = self.covariance.checked().plus(other.covariance.checked())
         return self.unchecked(self.mean + other.mean, covariance)
 
     def _product(self, other: Gaussian) -> Update:
@@ -182,7 +177,7 @@ class NaturalGaussian(Gaussian):
     @compiled()
     def mean(self) -> Float[Array, "... d"]:
         mean = self.precision.solve(self.shift)
-        if isinstance(self.precision, Dense):
+        if self.precision.rounds_entries:
             # A sum of likelihoods rounds K, and that can leave no digit in the mean.
             mean = nan_unless(self.precision.is_definite()[..., None], mean)
         return self._batched(mean, 1)
@@ -244,7 +239,10 @@ class NaturalGaussian(Gaussian):
     @compiled()
     def __truediv__(self, other: "NaturalGaussian") -> Self:
         """The quotient of the functions: g, h and K subtract."""
-        return self * (other**-1 if isinstance(other, NaturalGaussian) else other)
+        if not isinstance(other, NaturalGaussian):
+            return self * other
+        # A low rank could not hold a diagonal that goes negative.
+        return self**1 * other**-1
 
     @compiled()
     def __pow__(self, power: Values) -> Self:
@@ -271,8 +269,10 @@ class NaturalGaussian(Gaussian):
     def _select(self, partition: Partition) -> Self:
         chosen, rest = partition.chosen, partition.rest
         dropped = rest.take(self.shift)
-        moved, precision = self.precision.eliminate(rest, chosen, dropped, semidefinite=False)
-        volume = _log_volume(dropped, self.precision.block(rest, chosen))
+        moved, precision = self.precision.schur_complement(
+            rest, chosen, dropped, semidefinite=False
+        )
+        volume = _log_volume(dropped, self.precision.submatrix(rest, chosen))
         log_scale = log_sum(self.log_scale, volume)
         return self.unchecked(chosen.take(self.shift) - moved, precision, log_scale)
 
@@ -280,10 +280,10 @@ class NaturalGaussian(Gaussian):
         chosen, rest = partition.chosen, partition.rest
         x = chosen.embed(values, self.dim)
         shift = rest.take(self.shift - self.precision.matvec(x))
-        return self.unchecked(shift, self.precision.block(rest, chosen), self.log_potential(x))
+        return self.unchecked(shift, self.precision.submatrix(rest, chosen), self.log_potential(x))
 
     def _potential_terms(self, x: Vector) -> tuple[Scalar, Scalar, Scalar]:
-        return self.log_scale, total(x * self.shift), -self.precision.quadratic(x) / 2
+        return self.log_scale, total(x * self.shift), -self.precision.quadratic_form(x) / 2
 
     def _product(self, other: Gaussian) -> Update:
         if isinstance(other, NaturalGaussian):
@@ -295,5 +295,5 @@ class NaturalGaussian(Gaussian):
 
 def _log_volume(shift: Vector, precision: Structure) -> Scalar:
     """The log of the integral of exp(h.x - x^T K x / 2)."""
-    factor = precision.factor_out()
+    factor = precision.factorization()
     return -log_density(factor.inverse_quadratic(shift), -factor.logdet(), precision.dim)

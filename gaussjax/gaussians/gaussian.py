@@ -9,29 +9,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gaussjax.gaussians import axes, chi, divergence
+from gaussjax.core.calls import compiled, method
+from gaussjax.core.inputs import Values
+from gaussjax.core.layout import Shape
+from gaussjax.core.shapes import as_mask, as_size, as_vectors, broadcast_batches, check_array
+from gaussjax.gaussians import chi
 from gaussjax.gaussians.density import LOG_TWO_PI, centred_log_prob, count, deviation, log_density
-from gaussjax.gaussians.wasserstein import bures_squared
-from gaussjax.inputs import (
-    Shape,
-    Values,
-    as_mask,
-    as_size,
-    as_vectors,
-    broadcast_batches,
-    check_array,
-    compiled,
-    method,
-)
 from gaussjax.linalg.arrays import Vector, nan_unless, squared_norm, total
-from gaussjax.linalg.kinks import length, no_derivative
+from gaussjax.linalg.kinks import length
 from gaussjax.linalg.sampling import standard_normal
-from gaussjax.structures.dense import Dense
-from gaussjax.structures.diagonal import Diagonal
-from gaussjax.structures.low_rank import LowRank
+from gaussjax.structures.divergence import trace_of_solve, twice_kl
 from gaussjax.structures.partition import Indices, Partition, partition_of
 from gaussjax.structures.structure import Structure
 from gaussjax.structures.validation import Validated
+from gaussjax.structures.wasserstein import bures_squared
 
 if TYPE_CHECKING:
     from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
@@ -77,7 +68,7 @@ class Gaussian(Validated):
     @compiled()
     def stddev(self) -> Float[Array, "... d"]:
         """The standard deviation of each coordinate."""
-        return self._batched(axes.standard_deviations(self.covariance), 1)
+        return self._batched(self.covariance.diagonal_root(), 1)
 
     @property
     @compiled()
@@ -100,9 +91,9 @@ class Gaussian(Validated):
         x, covariance = self._vectors("x", x), self.covariance
         if mask is not None:
             mask = as_mask(mask, x, self.batch_shape)
-            covariance = covariance.restrict(mask)
+            covariance = covariance.masked_submatrix(mask)
         offset = deviation(x, self.mean, mask)
-        return centred_log_prob(offset, covariance.factor_out(), count(x, mask))
+        return centred_log_prob(offset, covariance.factorization(), count(x, mask))
 
     @compiled("sample_shape")
     def sample(
@@ -111,21 +102,21 @@ class Gaussian(Validated):
         """Reparameterised draws m + R z, of shape `sample_shape + batch_shape + (d,)`."""
         shape = (*sample_shape, *self.batch_shape, self.covariance.root_width)  # pyright: ignore
         noise = standard_normal(key, shape, self.dtype)
-        return self._centre + self.covariance.root_multiply(noise[..., None])[..., 0]
+        return self._centre + self.covariance.root_matmat(noise[..., None])[..., 0]
 
     @compiled()
     def whiten(self, x: Values) -> Float[Array, "... d"]:
         """R^-1 (x - m) for a root R R^T = S, which maps draws to standard normal ones."""
         offset = self._vectors("x", x) - self.mean
-        return self.covariance.factor_out().solve(offset[..., None])[..., 0]
+        return self.covariance.factorization().solve(offset[..., None])[..., 0]
 
     @compiled()
     def unwhiten(self, z: Values) -> Float[Array, "... d"]:
         """m + R z, the inverse of `whiten`."""
         z, covariance = self._vectors("z", z)[..., None], self.covariance
         if covariance.root_width == self.dim:
-            return self._centre + covariance.root_multiply(z)[..., 0]
-        return self.mean + covariance.factor_out().apply(z)[..., 0]
+            return self._centre + covariance.root_matmat(z)[..., 0]
+        return self.mean + covariance.factorization().dot(z)[..., 0]
 
     @compiled()
     def entropy(self) -> Float[Array, "..."]:
@@ -136,13 +127,13 @@ class Gaussian(Validated):
     def mahalanobis(self, x: Values) -> Float[Array, "..."]:
         """The distance sqrt((x - m)^T S^-1 (x - m)). At m its gradient is 0, its Hessian NaN."""
         offset = self._vectors("x", x) - self.mean
-        return length(self.covariance.factor_out().inverse_quadratic(offset), offset)
+        return length(self.covariance.factorization().inverse_quadratic(offset), offset)
 
     @compiled()
     def log_mgf(self, t: Values) -> Float[Array, "..."]:
         """log E exp(t.x) = t.m + t^T S t / 2."""
         t = self._vectors("t", t)
-        return total(t * self.mean) + self.covariance.quadratic(t) / 2
+        return total(t * self.mean) + self.covariance.quadratic_form(t) / 2
 
     @method
     def marginal(self, indices: Indices) -> Self:
@@ -165,14 +156,9 @@ class Gaussian(Validated):
         """
         x = self._vectors("x", x)
         mask, moments = as_mask(mask, x, self.batch_shape), self.to_moment()
-        shift, covariance = moments.covariance.eliminate_masked(
+        shift, covariance = moments.covariance.masked_schur_complement(
             mask, deviation(x, moments.mean, mask)
         )
-        if isinstance(covariance, Dense | LowRank):
-            # These rows are zero already. Selecting that stops the NaN in their `stddev`'s slope.
-            covariance = covariance.map_leaves(
-                lambda leaf, ndim: jnp.where(mask[..., None] if ndim == 2 else mask, 0, leaf)
-            )
         return moments.unchecked(jnp.where(mask, x, moments.mean + shift), covariance)
 
     @compiled()
@@ -200,14 +186,14 @@ class Gaussian(Validated):
     def kl_divergence(self, other: "Gaussian") -> Float[Array, "..."]:
         """KL(self, other) = E log(self / other) under self. It is never negative."""
         self._check_partner(other)
-        return divergence.kl_divergence(self.mean - other.mean, self.covariance, other.covariance)
+        return twice_kl(self.mean - other.mean, self.covariance, other.covariance) / 2
 
     @compiled()
     def cross_entropy(self, other: "Gaussian") -> Float[Array, "..."]:
         """-E log other, under self."""
         self._check_partner(other)
-        factor = other.covariance.factor_out()
-        spread = divergence.trace_of_solve(self.covariance, other.covariance)
+        factor = other.covariance.factorization()
+        spread = trace_of_solve(self.covariance, other.covariance)
         quadratic = spread + factor.inverse_quadratic(self.mean - other.mean)
         return -log_density(quadratic, factor.logdet(), self.dim)
 
@@ -230,7 +216,10 @@ class Gaussian(Validated):
         """
         if (k := self.dim if k is None else as_size("k", k)) > self.dim:
             raise ValueError(f"`k` must lie in [0, {self.dim}], got {k}. Omit it for all axes.")
-        variances, directions = axes.principal_axes(self.covariance, k)
+        if k == 0:
+            nothing = jnp.zeros((*self.batch_shape, self.dim, 0), self.dtype)
+            return nothing.sum(-2), nothing
+        variances, directions = self.covariance.spectrum(k)
         # An eigensolver succeeds on any matrix, and would make a bad one look plausible.
         is_valid = jax.lax.stop_gradient(self.to_moment()).is_valid()[..., None]
         return nan_unless(is_valid, variances), nan_unless(is_valid[..., None], directions)
@@ -278,9 +267,7 @@ class Gaussian(Validated):
     @property
     def _centre(self) -> Vector:
         """The mean, for a draw, whose slope in a variance of zero is infinite."""
-        if isinstance(covariance := self.covariance, Diagonal | LowRank):
-            return self.mean + no_derivative(covariance.diag == 0, covariance.diag)
-        return self.mean
+        return self.mean + self.covariance.root_kinks()
 
     def _vectors(self, name: str, x: Array) -> Vector:
         return as_vectors(name, x, self.dim, self.batch_shape)

@@ -6,8 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from gaussjax.inputs import Values, as_vectors, check_matrix, compiled, is_traced, to_array
-from gaussjax.linalg.arrays import Square, Vector, matmul, nan_unless
+from gaussjax.core.calls import compiled
+from gaussjax.core.containers import to_array
+from gaussjax.core.inputs import Values
+from gaussjax.core.known import is_traced
+from gaussjax.core.shapes import as_vectors, check_matrix
+from gaussjax.linalg.arrays import Square, Vector, nan_unless
+from gaussjax.linalg.product import matmul
 from gaussjax.linalg.scatter_matrix import scatter_matrix
 
 _DEFECTS = (

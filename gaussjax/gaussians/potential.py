@@ -6,34 +6,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.gaussians.bayes import observe
+from gaussjax.gaussians.bayes.evidence import Evidence
+from gaussjax.gaussians.bayes.rule import observe
 from gaussjax.gaussians.density import count, log_density, log_sum
-from gaussjax.gaussians.evidence import Evidence
 from gaussjax.gaussians.forms import NaturalGaussian
 from gaussjax.gaussians.gaussian import Update
-from gaussjax.linalg.arrays import (
-    Mask,
-    Matrix,
-    Scalar,
-    Vector,
-    beside,
-    eye_like,
-    matvec,
-    squared_norm,
-    total,
-)
+from gaussjax.linalg.arrays import Mask, Scalar, Vector, beside, matvec, squared_norm, total
 from gaussjax.linalg.memory import rounded_once
-from gaussjax.linalg.orthogonal import lower_root, root_of_gram
-from gaussjax.linalg.primitive import shortcut
-from gaussjax.linalg.rank import has_full_rank
-from gaussjax.linalg.selection import Rows
+from gaussjax.linalg.orthogonal import root_of_gram
+from gaussjax.linalg.product import Matrix
 from gaussjax.linalg.sums import root_of_dense_sum
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import as_diagonal
-from gaussjax.structures.dense import Dense
-from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.factor import Factor, TriangularFactor
-from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.structure import Structure
 
 
@@ -49,7 +33,7 @@ class Potential(NamedTuple):
     def of(cls, evidence: Evidence, mask: Mask | None) -> "Potential":
         """Of the rows under `mask`."""
         evidence = evidence.masked(mask)
-        noise = evidence.noise.factor_out()
+        noise = evidence.noise.factorization()
         log_peak = log_density(0, noise.logdet(), count(evidence.y, mask))
         return cls(evidence, noise, noise.solve(evidence.matrix), log_peak)
 
@@ -68,23 +52,22 @@ class Potential(NamedTuple):
 
 def _plus_gram(precision: Structure, vectors: Matrix) -> Structure:
     """K + V V^T, at a rank that does not outgrow the dimension."""
-    precision = as_diagonal(precision) or precision
-    if isinstance(precision, Diagonal | LowRank) and vectors.shape[-1] >= precision.dim:
-        lower = root_of_gram(beside(precision.root(), vectors))
-        return Cholesky.unchecked(precision.remainder().add_to(lower))
-    return precision.plus_gram(vectors)
+    if (terms := precision.as_low_rank()) and vectors.shape[-1] >= precision.dim:
+        lower = root_of_gram(beside(terms.root(), vectors))
+        return Cholesky.unchecked(terms.remainder().add_to(lower))
+    return precision.updated(vectors)
 
 
 def update_natural(prior: NaturalGaussian, evidence: Evidence, mask: Mask | None) -> Update:
     """Functions that have an integral are normalised. Others keep their scale for later rows."""
     likelihood = Potential.of(evidence, mask)
     product = likelihood.times(prior)
-    if isinstance(prior.precision, Dense):
-        lower, is_proper = root_of_dense_sum(prior.precision.matrix, likelihood.design.mT)
+    if prior.precision.rounds_entries:
+        lower, is_proper = root_of_dense_sum(prior.precision.to_dense(), likelihood.design.mT)
         factor = TriangularFactor(lower)
     else:
         precision, is_proper = _definite_part(product.precision)
-        factor = precision.factor_out()
+        factor = precision.factorization()
     log_integral, log_scale = _normalizers(prior, likelihood, product.shift, factor)
     log_scale = jnp.where(is_proper, log_scale, product.log_scale)
 
@@ -110,7 +93,7 @@ def _normalizers(
         return log_value, prior.shift - prior.precision.matvec(x) + slope
 
     def newton_step(x: Vector) -> Vector:
-        return lax.stop_gradient(x + factor.inverse_multiply(about(x)[1][..., None])[..., 0])
+        return lax.stop_gradient(x + factor.inverse_matmat(about(x)[1][..., None])[..., 0])
 
     x = newton_step(newton_step(jnp.zeros(prior.dim, prior.dtype)))
     log_value, slope = about(x)
@@ -121,28 +104,8 @@ def _normalizers(
 
 def _definite_part(precision: Structure) -> tuple[Structure, Array]:
     """K, and whether it is definite. If not, K = I keeps NaN from the gradient."""
-    is_definite = _is_definite(lax.stop_gradient(precision))
+    is_definite = lax.stop_gradient(precision).is_definite()
+    if precision.holds_inverse:
+        return precision, is_definite
     everywhere = jnp.broadcast_to(is_definite[..., None], (*is_definite.shape, precision.dim))
-    return precision.restrict(everywhere), is_definite
-
-
-def _is_definite(precision: Structure) -> Array:
-    """Whether K is positive definite beyond its rounding."""
-    if isinstance(precision, Dense):
-        return precision.is_definite()
-    if isinstance(precision, Cholesky):
-        return has_full_rank(precision.lower)
-    if not isinstance(precision, LowRank):
-        return jnp.isfinite(precision.logdet())
-    is_finite = jnp.isfinite(precision.diagonal()).all(-1)
-
-    def with_zeros() -> Array:
-        # Rows with nothing on the diagonal must be independent in the factor.
-        is_bare = (precision.diag == 0).astype(precision.dtype)
-        rows = Rows(is_bare, min(precision.factor.shape[-2:]))
-        flags = rows.take(is_bare[..., None])
-        root = beside(flags * rows.take(precision.factor), (1 - flags) * eye_like(flags))
-        are_few = (precision.diag <= 0).sum(-1) == flags.sum((-2, -1))
-        return are_few & is_finite & has_full_rank(lower_root(root))
-
-    return shortcut(precision.diag > 0, lambda: is_finite, with_zeros)
+    return precision.masked_submatrix(everywhere), is_definite

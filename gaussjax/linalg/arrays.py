@@ -1,6 +1,7 @@
 """Small array operations that broadcast over batch axes and keep full precision."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 
@@ -10,10 +11,10 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float
 
+from gaussjax.core.promotion import custom_jvp
 from gaussjax.linalg.memory import computed_once, materialize
 from gaussjax.linalg.primitive import Kernel, Target
 from gaussjax.linalg.product import Matrix, matmul
-from gaussjax.promotion import custom_jvp
 
 Square = Float[Array, "... d d"]
 Vector = Float[Array, "... d"]
@@ -191,3 +192,18 @@ def lower_blocks(blocks: Sequence[Sequence[Matrix]]) -> Matrix:
     rows = [beside(*row) for row in blocks]
     width = max(row.shape[-1] for row in rows)
     return stacked(*(padded(row, after=width - row.shape[-1]) for row in rows))
+
+
+def split_rows(a: Array, sizes: Sequence[int], axis: int = -2) -> list[Array]:
+    """The pieces of those sizes, which undoes `stacked`."""
+    return jnp.split(a, list(itertools.accumulate(sizes[:-1])), axis)
+
+
+def smallest_variance(like: Array) -> float:
+    """A variance that stands for zero, with room to compute with its reciprocal."""
+    return float(jnp.finfo(like.dtype).tiny) / eps(like)
+
+
+def negligible_variance(others: Array) -> Array:
+    """One that stands for zero beside `others`. Rounding a root of those adds eps^2 of them."""
+    return jnp.maximum(eps(others) ** 3 * jax.lax.stop_gradient(others), smallest_variance(others))

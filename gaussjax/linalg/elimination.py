@@ -9,7 +9,6 @@ from jaxtyping import Array
 
 from gaussjax.linalg import lanes
 from gaussjax.linalg.arrays import (
-    Matrix,
     Scalar,
     Square,
     broadcast_matrices,
@@ -17,11 +16,11 @@ from gaussjax.linalg.arrays import (
     eye_like,
     inner,
     least,
-    matmul,
     total,
 )
 from gaussjax.linalg.primitive import Kernel, Target
-from gaussjax.linalg.schedule import avoids_library, in_lanes, in_library
+from gaussjax.linalg.product import Matrix, matmul
+from gaussjax.linalg.schedule import avoids_library, in_lanes
 
 # Pivoting compares rows. Within this ratio of their sizes it does so fairly.
 _ROW_SPREAD = 2.0**7
@@ -73,7 +72,7 @@ def _eliminate(target: Target, matrix: Square) -> list[Array]:
     elif target.cpu and avoids_library(target, matrix, 8, 4):
         inverse, pivots = in_lanes(target, lanes.gauss_jordan, matrix)
     else:
-        inverse, pivots = in_library(target, large, matrix)
+        inverse, pivots = large(matrix)
     # Pivots after a zero one are NaN, but the determinant is known.
     is_singular = (pivots == 0).any(-1, keepdims=True)
     sign = jnp.where(is_singular, 0, jnp.sign(pivots).prod(-1, keepdims=True))

@@ -7,10 +7,11 @@ its input: in place, XLA would copy the matrix for each entry.
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gaussjax.linalg.arrays import Matrix, Square
+from gaussjax.linalg.arrays import Square
 from gaussjax.linalg.lanes import loop
 from gaussjax.linalg.loops import Group, by_groups
 from gaussjax.linalg.primitive import Target
+from gaussjax.linalg.product import Matrix
 from gaussjax.linalg.schedule import batch_size
 
 _STRIP = 8

@@ -5,26 +5,22 @@ small ones their relative accuracy, and so does an SVD by QR iteration or by rot
 divide and conquer does not. None of these has a derivative.
 """
 
-import functools
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from gaussjax.linalg.arrays import (
-    Matrix,
     Square,
     Vector,
     broadcast_matrices,
     diagonal,
     diagonal_matrix,
-    matmul,
     padded,
     squared_norm,
 )
 from gaussjax.linalg.jacobi import jacobi_svd
 from gaussjax.linalg.primitive import Kernel, Target
-from gaussjax.linalg.schedule import in_library
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.triangular import solve_lower
 
 _FAR = 2.0**6
@@ -39,7 +35,7 @@ def graded_svd(target: Target, root: Matrix) -> tuple[Square, Vector, Matrix]:
     lower, places, basis = _pivoted(root)
 
     def by_library(lower: Square) -> list[Array]:
-        left, values, right_t = in_library(target, jnp.linalg.svd, lower.mT)
+        left, values, right_t = jnp.linalg.svd(lower.mT)
         # An exact zero stays one.
         return [right_t.mT, jnp.where(pivots == 0, 0, values)[..., None, :], left]
 
@@ -48,8 +44,7 @@ def graded_svd(target: Target, root: Matrix) -> tuple[Square, Vector, Matrix]:
         left, values, right = by_library(lower)
     else:
         is_even = (pivots == 0) | (_SPREAD * pivots >= pivots[..., :1])
-        by_rotations = functools.partial(jacobi_svd, target)
-        left, values, right = lax.cond(is_even.all(), by_library, by_rotations, lower)
+        left, values, right = lax.cond(is_even.all(), by_library, jacobi_svd, lower)
     # The SVD drops tiny entries of the vectors, which large pivots multiply in a derivative.
     # Against pivots far above s they follow from L v = s u and L^T u = s v.
     is_above = pivots[..., None] > _FAR * values

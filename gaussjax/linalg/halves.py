@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from gaussjax.linalg.arrays import Matrix, Square, lower_blocks, matmul, stacked
+from gaussjax.linalg.arrays import Square, lower_blocks, stacked
+from gaussjax.linalg.product import Matrix, matmul
 
 
 def invert(base: Callable[[Square], Square], levels: int, lower: Square) -> Square:

@@ -6,16 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from gaussjax.inputs import (
-    Values,
-    as_vectors,
-    broadcast_batches,
-    check_matrix,
-    check_square,
-    compiled,
-)
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values
+from gaussjax.core.shapes import as_vectors, broadcast_batches, check_matrix, check_square
 from gaussjax.linalg.arrays import (
-    Matrix,
     Scalar,
     Square,
     diagonal,
@@ -23,12 +17,12 @@ from gaussjax.linalg.arrays import (
     eye_like,
     inner,
     lower_blocks,
-    matmul,
     total,
 )
 from gaussjax.linalg.elimination import amplification, invert
 from gaussjax.linalg.large_update import updated
 from gaussjax.linalg.primitive import of_one_type, shortcut
+from gaussjax.linalg.product import Matrix, matmul
 
 # The textbook formulas serve while they magnify rounding by no more than this.
 _LOSS = 2.0**6

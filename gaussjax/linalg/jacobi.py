@@ -4,15 +4,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.linalg.arrays import Matrix, Square, diagonal, eps, eye_like, padded
-from gaussjax.linalg.primitive import Target
-from gaussjax.linalg.schedule import in_library
+from gaussjax.linalg.arrays import Square, diagonal, eps, eye_like, padded
+from gaussjax.linalg.product import Matrix
 
 # Convergence is quadratic, and takes under ten. Failing that, the result is NaN.
 _SWEEPS = 30
 
 
-def jacobi_svd(target: Target, lower: Square) -> list[Array]:
+def jacobi_svd(lower: Square) -> list[Array]:
     """U, the descending row s and V with L = U diag(s) V^T, for a pivoted triangular L."""
     d, pivots = lower.shape[-1], jnp.abs(diagonal(lower))[..., None, :]
     half, tolerance = (d + 1) // 2, 2 * d**0.5 * eps(lower)
@@ -49,5 +48,4 @@ def jacobi_svd(target: Target, lower: Square) -> list[Array]:
     order = jnp.argsort(-values)
     values, columns = (jnp.take_along_axis(each, order, -1) for each in (values, columns))
     left = jnp.where(values > 0, columns[..., :d, :] / values, 0)
-    (completed,) = in_library(target, lambda left: [jnp.linalg.qr(left).Q], left)
-    return [jnp.where(values > 0, left, completed), values * unit, columns[..., d:, :]]
+    return [jnp.where(values > 0, left, jnp.linalg.qr(left).Q), values * unit, columns[..., d:, :]]

@@ -8,8 +8,9 @@ from jax import lax
 from jax.interpreters import ad
 from jaxtyping import Array, Bool
 
-from gaussjax.linalg.arrays import Matrix, Scalar, Vector, eps, inner, nan_unless, total
+from gaussjax.linalg.arrays import Scalar, Vector, eps, inner, nan_unless, total
 from gaussjax.linalg.primitive import Kernel, Target, with_type_of
+from gaussjax.linalg.product import Matrix
 
 
 def no_derivative(where: Bool[Array, "..."], x: Array) -> Array:

@@ -6,17 +6,15 @@ a SIMD lane or a GPU thread works on one matrix, and a `scan` over one matrix ca
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 Lanes = Float[Array, "rows columns *batch"]
-State = TypeVar("State")
 
 
-def loop(
+def loop[State](
     stop: Array | int, step: Callable[[Array, State], State], state: State, start: Array | int = 0
 ) -> State:
     """`fori_loop` with unsigned counters, which spare each access a test for negative indices."""
@@ -138,26 +136,6 @@ def gram_schmidt(root: Lanes) -> tuple[Lanes, Lanes]:
     upper, rows = loop(d, step, (empty, root / scales))
     norms = jnp.sqrt(_row_sums(rows * rows))[:, None]
     return upper.swapaxes(0, 1) * scales, rows / jnp.where(norms == 0, 1, norms)
-
-
-def householder(root: Lanes) -> Lanes:
-    """An orthogonal T for which R T is lower triangular."""
-    d, width = root.shape[:2]
-    identity = jnp.eye(width, dtype=root.dtype).reshape(width, width, *[1] * (root.ndim - 2))
-    identity = identity + jnp.zeros_like(root[:1])
-
-    def reflect(j: Array, columns: Lanes) -> Lanes:
-        row = lax.dynamic_index_in_dim(columns, j, 1, keepdims=False)
-        row = jnp.where(_positions(row) >= j, row, 0)
-        norm, pivot = jnp.sqrt((row * row).sum(0)), _get(row, j)
-        normal = jnp.where(_positions(row) == j, pivot + jnp.copysign(norm, pivot), row)
-        half_square = norm * (norm + jnp.abs(pivot))
-        weights = (normal[:, None] * columns).sum(0) / jnp.where(norm == 0, 1, half_square)
-        return columns - normal[:, None] * weights
-
-    # The identity rides along beneath R, and ends as the product of the reflections.
-    columns = jnp.concatenate([root / _row_scales(root), identity]).swapaxes(0, 1)
-    return loop(d, reflect, columns)[:, d:].swapaxes(0, 1)
 
 
 def gauss_jordan(matrix: Lanes) -> tuple[Lanes, Lanes]:

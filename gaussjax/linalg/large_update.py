@@ -12,9 +12,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from gaussjax.linalg.arrays import Matrix, Scalar, Square, eps, eye_like, matmul, nan_unless
+from gaussjax.linalg.arrays import Scalar, Square, eps, eye_like, nan_unless
 from gaussjax.linalg.elimination import amplification, invert, power_of_two
 from gaussjax.linalg.graded import product_svd
+from gaussjax.linalg.product import Matrix, matmul
 
 # Each pass regains as many digits as the type holds.
 _PASSES = 5

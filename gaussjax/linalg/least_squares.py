@@ -2,19 +2,9 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
-from gaussjax.linalg.arrays import (
-    Matrix,
-    Scalar,
-    Square,
-    Vector,
-    eye_like,
-    gram,
-    matvec,
-    squared_norm,
-)
-from gaussjax.linalg.orthogonal import decompose
+from gaussjax.linalg.arrays import Scalar, Square, Vector, matvec, squared_norm
+from gaussjax.linalg.orthogonal import decompose, overlaps
+from gaussjax.linalg.product import Matrix
 from gaussjax.linalg.triangular import solve_lower
 
 
@@ -31,9 +21,7 @@ class LeastSquares:
 
     def __init__(self, design: Matrix):
         self.lower, self._basis = decompose(design.mT, regular=design.shape[-1])
-        # The basis is only nearly orthonormal. A solve with this projects on its rows one after
-        # another, as Gram-Schmidt would have, which makes answers as accurate as Householder's.
-        self._overlaps = jnp.tril(gram(self._basis), -1) + eye_like(self.lower)
+        self._overlaps = overlaps(self._basis)
 
     def _project(self, targets: Vector) -> tuple[Matrix, Vector]:
         scores = solve_lower(self._overlaps, matvec(self._basis, targets)[..., None])

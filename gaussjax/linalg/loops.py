@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.linalg.arrays import Matrix, Square, broadcast_matrices
+from gaussjax.linalg.arrays import Square, broadcast_matrices
 from gaussjax.linalg.lanes import loop, power_of_two
 from gaussjax.linalg.primitive import Target
+from gaussjax.linalg.product import Matrix
 from gaussjax.linalg.schedule import batch_size
 
 _INTERLEAVED = 8

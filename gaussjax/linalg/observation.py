@@ -7,12 +7,10 @@ from jaxtyping import Array, Float
 from gaussjax.linalg import givens
 from gaussjax.linalg.arrays import (
     Mask,
-    Matrix,
     Square,
     beside,
     diagonal,
     lower_blocks,
-    matmul,
     padded,
     squared_norm,
 )
@@ -26,6 +24,7 @@ from gaussjax.linalg.orthogonal import (
 )
 from gaussjax.linalg.panels import is_direct, sweep
 from gaussjax.linalg.primitive import Kernel, Target, redone, shortcut, with_batch_of
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.tangents import has_short_column, is_all_live
 
 # A standard deviation may shrink by this factor before a sweep over the columns is not trusted.
@@ -65,10 +64,10 @@ def _by_shape(target: Target, loadings: Matrix, noise_root: Matrix, lower: Squar
         joint = lower_blocks([[loadings, noise_root], [lower]])
         return Conditional.split(orthogonalize_slowly(target, joint)[0], k)
 
-    return redone(~_keeps_its_digits(parts).all(), again, parts)
+    return redone(~keeps_its_digits(parts).all(), again, parts)
 
 
-def _keeps_its_digits(parts: Conditional) -> Mask:
+def keeps_its_digits(parts: Conditional) -> Mask:
     """Each row of the result holds rounding of the size that it had, and may be far shorter."""
     return ~(squared_norm(parts.cross) > _MOST_SHRINKAGE**2 * squared_norm(parts.rest))
 
@@ -101,7 +100,7 @@ def _differentiably(loadings: Matrix, noise_root: Matrix, lower: Square) -> list
     # Panels assume triangular tangents, in the factor and the result.
     parts = _by_panels(loadings, noise_root, lower)
     is_plain = is_all_live(lower) & is_all_live(parts.rest) & ~has_short_column(lower).any((-2, -1))
-    return shortcut(is_plain & _keeps_its_digits(parts).all(-1), lambda: list(parts), at_once)
+    return shortcut(is_plain & keeps_its_digits(parts).all(-1), lambda: list(parts), at_once)
 
 
 def _explain(

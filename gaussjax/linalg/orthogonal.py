@@ -1,4 +1,20 @@
-"""Triangular roots by orthogonal transformations, which never form or subtract covariances."""
+"""The one QR: R = L Q, for a lower triangular L and a Q with orthonormal rows.
+
+L is a root of R R^T that never forms or subtracts covariances. The algorithm is modified
+Gram-Schmidt on the rows, which `one_pass` runs in the form that suits their shape:
+
+    for j in range(d):
+        L[j, j] = norm(R[j]);  Q[j] = R[j] / L[j, j]
+        L[j + 1 :, j] = R[j + 1 :] @ Q[j];  R[j + 1 :] -= outer(L[j + 1 :, j], Q[j])
+
+Its derivative. From dR = dL Q + L dQ, with W = dQ Q^T, which is skew since Q Q^T = I,
+
+    dL = dR Q^T - L W.
+
+Any skew W gives the same d(L L^T). The one that keeps dL triangular makes L^-1 dL triangular too,
+so it has the strict upper triangle of L^-1 dR Q^T. That divides by the pivots. A row whose pivot is
+only rounding is left out, and there dL is not triangular: `tangents` has what its readers do.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,24 +24,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from gaussjax.inputs import Values, check_matrix, compiled
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values
+from gaussjax.core.shapes import check_matrix
 from gaussjax.linalg import lanes, loops
-from gaussjax.linalg.arrays import (
-    Matrix,
-    Square,
-    diagonal,
-    eps,
-    eye_like,
-    gram,
-    lower_blocks,
-    matmul,
-    padded,
-)
+from gaussjax.linalg.arrays import Square, diagonal, eps, eye_like, gram, lower_blocks, padded
 from gaussjax.linalg.kinks import no_second_derivative
 from gaussjax.linalg.memory import materialize
 from gaussjax.linalg.primitive import Kernel, Target, redone, with_batch_of, with_type_of
-from gaussjax.linalg.schedule import avoids_library, batch_size, in_lanes, in_library
-from gaussjax.linalg.tangents import live_rows, solve_live, spin, steady_rows
+from gaussjax.linalg.product import Matrix, matmul
+from gaussjax.linalg.schedule import avoids_library, batch_size, in_lanes
+from gaussjax.linalg.tangents import live_rows, solve_live, steady_rows, straightening_turn
 from gaussjax.linalg.triangular import solve_lower
 
 # Each pass finds pivots that are smaller by a factor of eps.
@@ -73,6 +82,15 @@ def decompose(root: Matrix, regular: int | Array = 0) -> tuple[Square, Matrix]:
         return matmul(root, root.mT), root
     lower, basis = _decompose(jnp.asarray(regular, root.dtype)[..., None, None], root, count=2)
     return lower, basis
+
+
+def overlaps(basis: Matrix) -> Square:
+    """The unit triangle whose solves project on the rows of Q one after another.
+
+    Q is orthonormal only to eps times the condition number. Projecting as Gram-Schmidt did makes
+    what follows as accurate as with Householder's.
+    """
+    return jnp.tril(gram(basis), -1) + eye_like(basis)
 
 
 class Conditional(NamedTuple):
@@ -168,7 +186,7 @@ def one_pass(target: Target, root: Matrix, compact: bool = False) -> list[Array]
         return list(in_lanes(target, functools.partial(_unrolled, target), root))
     if _suits_lanes(target, root):
         return list(in_lanes(target, lanes.gram_schmidt, root))
-    return _by_reflections(target, root)
+    return _by_reflections(root)
 
 
 def _suits_loops(target: Target, root: Matrix) -> bool:
@@ -190,7 +208,7 @@ def _unrolled(target: Target, root: lanes.Lanes) -> tuple[lanes.Lanes, lanes.Lan
     return lanes.gram_schmidt_unrolled(root, functools.partial(materialize, target))
 
 
-def _by_reflections(target: Target, root: Matrix) -> list[Array]:
+def _by_reflections(root: Matrix) -> list[Array]:
     d, width = root.shape[-2:]
 
     def reflect(root: Matrix) -> list[Array]:
@@ -202,7 +220,7 @@ def _by_reflections(target: Target, root: Matrix) -> list[Array]:
         return [lower * signs[..., None, :], -signs[..., None] * packed[..., d:]]
 
     if (count := -(-width // max(_LONGEST_ROW, 8 * d))) == 1:
-        return list(in_library(target, reflect, root))
+        return reflect(root)
 
     def pieces(x: Matrix) -> Matrix:
         return jnp.moveaxis(x.reshape(*x.shape[:-1], count, -1), -2, -3)
@@ -210,16 +228,13 @@ def _by_reflections(target: Target, root: Matrix) -> list[Array]:
     def whole(x: Matrix) -> Matrix:
         return jnp.moveaxis(x, -3, -2).reshape(*root.shape[:-1], -1)
 
-    lowers, bases = in_library(target, reflect, pieces(padded(root, after=-width % count)))
-    lower, weights = _by_reflections(target, whole(lowers))
+    lowers, bases = reflect(pieces(padded(root, after=-width % count)))
+    lower, weights = _by_reflections(whole(lowers))
     return [lower, whole(matmul(pieces(weights), bases))[..., :width]]
 
 
 def _rotate(target: Target, root: Matrix) -> list[Array]:
-    if target.cpu and avoids_library(target, root, 0, 0):
-        (transform,) = in_lanes(target, lambda root: [lanes.householder(root)], root)
-    else:
-        (transform,) = in_library(target, lambda root: [jnp.linalg.qr(root.mT, "complete").Q], root)
+    transform = jnp.linalg.qr(root.mT, "complete").Q
     d, width = root.shape[-2:]
     pivots = (root * transform[..., :d].mT).sum(-1)[..., None, :]
     return [jnp.where(padded(pivots, after=width - d) < 0, -transform, transform)]
@@ -239,13 +254,10 @@ _rotation = Kernel("rotation", _rotate, lambda root: [_square_like(root, root.sh
 
 @_decompose.defjvp
 def _decompose_jvp(regular: Array, root: Matrix, _: None, tangent: Matrix, count: int) -> tuple:
-    """From R = L Q, dL = dR Q^T - L W for a skew W, which is chosen to keep dL triangular."""
     lower, basis = _decompose(regular, root, count=2)
     live = live_rows(lower, regular[..., 0])
-    # The basis is orthonormal only to eps * cond, so project out one row after another.
-    overlaps = jnp.tril(gram(basis), -1) + eye_like(lower)
-    change = solve_lower(overlaps, matmul(basis, tangent.mT)).mT
-    dlower = change - matmul(lower, spin(lower, change, live))
+    change = solve_lower(overlaps(basis), matmul(basis, tangent.mT)).mT
+    dlower = change - matmul(lower, straightening_turn(lower, change, live))
     if count == 1:
         return [lower], [dlower]
     dbasis = solve_live(lower, tangent - matmul(dlower, basis), steady_rows(lower, live))
@@ -256,5 +268,5 @@ def _decompose_jvp(regular: Array, root: Matrix, _: None, tangent: Matrix, count
 def _rotation_jvp(root: Matrix, tangent: Matrix) -> tuple[list[Array], list[Array]]:
     transform = rotation(root)
     lower = jnp.tril(matmul(root, transform[..., : root.shape[-2]]))
-    turn = spin(lower, matmul(tangent, transform), live_rows(lower))
+    turn = straightening_turn(lower, matmul(tangent, transform), live_rows(lower))
     return [transform], [-matmul(transform, turn)]

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.linalg.arrays import Matrix, Square, beside, matmul
+from gaussjax.linalg.arrays import Square, beside
 from gaussjax.linalg.primitive import Kernel, Target, with_batch_of
+from gaussjax.linalg.product import Matrix, matmul
 
 # From (state, diagonal block, the other columns' rows beside it, first column) to (state, T).
 Plan = Callable[[list[Matrix], Square, Matrix, Array | int], tuple[list[Matrix], Square]]

@@ -15,10 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from gaussjax.promotion import standard_promotion
-
-# The oldest supported jaxlib, whose CPU runtime has traps that later ones do not.
-OLD_JAXLIB = jax.__version_info__ < (0, 11)
+from gaussjax.core.promotion import standard_promotion
 
 
 class Target(NamedTuple):

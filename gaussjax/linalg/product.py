@@ -12,7 +12,7 @@ from jax.interpreters import ad
 from jaxtyping import Array, Float
 
 from gaussjax.linalg.memory import materialize
-from gaussjax.linalg.primitive import OLD_JAXLIB, Kernel, Target, with_type_of
+from gaussjax.linalg.primitive import Kernel, Target, with_type_of
 
 Matrix = Float[Array, "... rows columns"]
 
@@ -25,10 +25,10 @@ _BATCH_TERMS = 15
 # A library call takes as long to start as this many products take in a plain loop.
 _FEW_PRODUCTS = 2048
 # A CPU adds the terms of a thin product one by one, and loses 1% over a million. From this many
-# on, they are added as a tree. The oldest jaxlib does that more slowly.
-_MANY_TERMS = 2**14 if OLD_JAXLIB else 2**11
+# on, they are added as a tree.
+_MANY_TERMS = 2**11
 # For a batch of matrices times vectors, the tree is the faster way from much shorter rows on.
-_BATCH_MANY_TERMS = _MANY_TERMS if OLD_JAXLIB else 64
+_BATCH_MANY_TERMS = 64
 
 
 def matmul(a: Matrix, b: Matrix) -> Matrix:
@@ -46,8 +46,7 @@ def _products(a: Matrix, b: Matrix) -> int:
 def _is_thin(a: Matrix, b: Matrix) -> bool:
     """Whether one factor is a vector, or both nearly so, counting batch axes that it alone has."""
     products = _products(a, b)
-    is_narrow = products <= 3 * min(a.size, b.size) and not OLD_JAXLIB
-    return is_narrow or products == max(a.size, b.size)
+    return products <= 3 * min(a.size, b.size) or products == max(a.size, b.size)
 
 
 def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
@@ -75,9 +74,6 @@ def _multiply(target: Target, a: Matrix, b: Matrix) -> list[Array]:
         products = (a[..., :, j, None] * b[..., None, j, :] for j in range(terms))
         product = functools.reduce(operator.add, products)
         return [materialize(target, product) if terms > 4 else product]
-    if target.cpu and OLD_JAXLIB and (is_batch or rows <= 16 < terms // 64):
-        # With a transpose folded into it, a batched or very thin product takes a slow path.
-        a = lax.optimization_barrier(a)
     return [_einsum("...ij,...jk->...ik", a, b)]
 
 

@@ -29,6 +29,6 @@ def is_definite_gram(lower: Square, unit: bool = False) -> Bool[Array, "..."]:
     stddev = 1 if unit else jnp.sqrt(squared_norm(lower))
     pivots = diagonal(lower) / stddev
     start = (pivots == least(pivots)[..., None]).astype(lower.dtype)[..., None]
-    v = stddev * solve_lower(lower, start, transpose=True, fresh=True)[..., 0]
-    w = solve_lower(lower, (stddev * v)[..., None], fresh=True)[..., 0]
+    v = stddev * solve_lower(lower, start, transpose=True, column_major=True)[..., 0]
+    w = solve_lower(lower, (stddev * v)[..., None], column_major=True)[..., 0]
     return squared_norm(w) * (_ROUNDINGS * eps(lower)) <= squared_norm(v)

@@ -1,23 +1,16 @@
 """Derivatives in a variance that is exactly zero, which no square root of it can carry."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gaussjax.linalg.arrays import (
-    Matrix,
-    Square,
-    Vector,
-    diagonal,
-    eye_like,
-    gram,
-    matmul,
-    outer,
-    symmetric_part,
-)
+from gaussjax.linalg.arrays import Square, Vector, diagonal, eye_like, gram, outer, symmetric_part
 from gaussjax.linalg.orthogonal import Conditional
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.tangents import in_derivatives, live_rows, solve_live, variation
 from gaussjax.linalg.triangular import half_lower
 
@@ -46,12 +39,22 @@ class Remainder(NamedTuple):
         block = jnp.where(outer(is_zero, is_zero), variation(matrix), 0)
         return cls(block, is_zero[..., None].astype(matrix.dtype))
 
+    @classmethod
+    def of_parts(
+        cls, parts: "list[Remainder]", multiply: Callable[[Matrix], Matrix], loadings: Matrix
+    ) -> "Remainder":
+        """B Z B^T, for `loadings` B and a Z that is made of `parts` and can `multiply`."""
+        flags = [each.flags.sum(-2, keepdims=True) for each in parts if each.flags is not None]
+        if not flags:
+            return cls()
+        return cls(matmul(loadings, multiply(loadings.mT)), functools.reduce(jnp.add, flags))
+
     @staticmethod
     def is_flagged(*matrices: Matrix) -> Array:
         """Whether a variance is zero, for arguments that end in a remainder's fields."""
         return matrices[-1] != 0
 
-    def multiply(self, columns: Matrix) -> Matrix:
+    def matmat(self, columns: Matrix) -> Matrix:
         """Z X."""
         if self.matrix is None:
             return jnp.zeros_like(columns)
@@ -82,7 +85,7 @@ def _added(lower: Square, loadings: Matrix, regular: Array, *remainder: Matrix) 
     """L C + (I - L G) Z G^T C^-T to second order. C is chol(I + G Z G^T); G inverts live rows."""
     live = live_rows(lax.stop_gradient(lower), regular[..., 0])
     whitened = solve_live(lower, loadings, live)
-    moved = Remainder(*remainder).multiply(whitened.mT)
+    moved = Remainder(*remainder).matmat(whitened.mT)
     unexplained = jnp.where(live[..., None], 0, loadings - matmul(lower, whitened))
     half = half_lower(matmul(whitened, moved))
     spilled = matmul(unexplained, moved - matmul(moved, half.mT))

@@ -8,7 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
-from gaussjax.inputs import THREEFRY, Shape, check_key
+from gaussjax.core.calls import THREEFRY
+from gaussjax.core.layout import Shape
+from gaussjax.core.shapes import check_key
 from gaussjax.linalg.memory import materialize
 from gaussjax.linalg.primitive import Kernel, Target
 

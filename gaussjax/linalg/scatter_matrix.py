@@ -6,8 +6,9 @@ import operator
 from jax import lax
 from jaxtyping import Array
 
-from gaussjax.linalg.arrays import Matrix, Square, Vector, matmul, symmetric_part
+from gaussjax.linalg.arrays import Square, Vector, symmetric_part
 from gaussjax.linalg.primitive import Kernel, Target
+from gaussjax.linalg.product import Matrix, matmul
 
 # A CPU weighs this many entries at a time, which stay in its cache until they are multiplied.
 _CHUNK_ENTRIES = 2**17

@@ -1,4 +1,4 @@
-"""How a kernel walks over its batch: in SIMD lanes, or by calls to LAPACK and its GPU twins."""
+"""How a kernel walks over its batch: in SIMD lanes, unless LAPACK or its GPU twin is faster."""
 
 import functools
 import math
@@ -7,20 +7,14 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxlib.version import __version_info__ as jaxlib_version
 from jaxtyping import Array
 
-from gaussjax.linalg.arrays import Matrix, broadcast_matrices
+from gaussjax.linalg.arrays import broadcast_matrices
 from gaussjax.linalg.memory import materialize
 from gaussjax.linalg.primitive import Target
+from gaussjax.linalg.product import Matrix
 
 Routine = Callable[..., Sequence[Array]]
-
-# In these jaxlibs a batched LAPACK call blocks a pool thread while it waits for the others, so
-# independent calls can block them all.
-LAPACK_BATCHES_DEADLOCK = jaxlib_version < (0, 11, 1)
-# A call with less than twice this much work stays on its own thread.
-_INLINE_FLOPS = 100_000
 
 _CHUNK_ENTRIES = 2**19
 # An accelerator fuses straight-line code into one launch, and pays a launch for each loop step.
@@ -37,9 +31,7 @@ def avoids_library(target: Target, matrix: Matrix, batched_limit: int, single_li
     size = matrix.shape[-2]
     if not target.cpu:
         return size <= UNROLL_LIMIT
-    if batch_size(matrix) == 1:
-        return size <= single_limit
-    return size <= batched_limit or (target.partitioned and LAPACK_BATCHES_DEADLOCK)
+    return size <= (single_limit if batch_size(matrix) == 1 else batched_limit)
 
 
 def in_chunks(routine: Routine, size: int, *matrices: Matrix) -> Sequence[Array]:
@@ -92,13 +84,3 @@ def in_lanes(target: Target, routine: Routine, *matrices: Matrix) -> Sequence[Ar
     if target.cpu and not target.partitioned and batch_size(matrices[0]) > chunk:
         return in_chunks(one_chunk, chunk, *matrices)
     return batch_last(*matrices)
-
-
-def in_library(
-    target: Target, routine: Routine, *matrices: Matrix, flops: int = _INLINE_FLOPS
-) -> Sequence[Array]:
-    """Runs a routine that calls LAPACK, whose cost for one matrix is at most `flops`."""
-    matrices = tuple(broadcast_matrices(*matrices))
-    if target.cpu and LAPACK_BATCHES_DEADLOCK and not target.partitioned:
-        return in_chunks(routine, max(_INLINE_FLOPS // flops, 1), *matrices)
-    return routine(*matrices)

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from gaussjax.linalg.arrays import Mask, Matrix, Vector, broadcast_matrices
+from gaussjax.linalg.arrays import Mask, Vector, broadcast_matrices
 from gaussjax.linalg.primitive import Kernel, Target
+from gaussjax.linalg.product import Matrix
 
 
 def take_rows(x: Matrix, indices: Int[Array, "... count"]) -> Float[Array, "... count columns"]:
@@ -15,12 +16,6 @@ def take_rows(x: Matrix, indices: Int[Array, "... count"]) -> Float[Array, "... 
     ndim = max(x.ndim, indices.ndim + 1)
     x, indices = (lax.broadcast_to_rank(each, ndim) for each in (x, indices[..., None]))
     return jnp.take_along_axis(x, indices, -2, mode="promise_in_bounds")
-
-
-def inverse_permutation(places: Int[Array, "... d"]) -> Int[Array, "... d"]:
-    """`argsort`, whose result JAX 0.10 takes for the same on every shard. O(d^2)."""
-    positions = jnp.arange(places.shape[-1])
-    return jnp.where(places[..., None] == positions, positions[:, None], 0).sum(-2)
 
 
 class Rows:
@@ -139,3 +134,9 @@ _largest = Kernel(
         scores > 0,
     ],
 )
+
+
+def descending(sizes: Vector) -> tuple[Int[Array, "... d"], Int[Array, "... d"]]:
+    """The order that puts the largest entries first, and the place of each in it."""
+    order = jnp.argsort(-lax.stop_gradient(sizes))
+    return order, jnp.argsort(order)

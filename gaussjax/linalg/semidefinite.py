@@ -18,12 +18,12 @@ from gaussjax.linalg.arrays import (
     eps,
     gram,
     least,
-    matmul,
     matvec,
     symmetric_part,
 )
 from gaussjax.linalg.orthogonal import orthogonalize
 from gaussjax.linalg.primitive import Kernel, Target, with_tangent
+from gaussjax.linalg.product import matmul
 from gaussjax.linalg.tangents import straightened
 from gaussjax.linalg.triangular import factorize, half_lower, invert, symmetrized
 

@@ -14,7 +14,6 @@ from jax.interpreters import ad
 from jaxtyping import Array, Bool, Float
 
 from gaussjax.linalg.arrays import (
-    Matrix,
     Square,
     beside,
     broadcast_matrices,
@@ -23,14 +22,16 @@ from gaussjax.linalg.arrays import (
     eps,
     gram,
     inner,
-    matmul,
+    outer,
+    padded,
     squared_norm,
     symmetric_part,
 )
 from gaussjax.linalg.graded import graded_svd, svd_of_product
 from gaussjax.linalg.kinks import no_derivative, with_ties
+from gaussjax.linalg.orthogonal import decompose, orthogonalize
 from gaussjax.linalg.primitive import Kernel, Target
-from gaussjax.linalg.schedule import in_library
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.semidefinite import semidefinite_root
 
 # The library's solvers serve while they lose no more than these factors of accuracy.
@@ -55,11 +56,33 @@ def spectrum(base: Matrix, factor: Matrix | None, k: int, smallest: bool) -> Spe
     `base` has one column or none.
     """
     operands = [base] if factor is None else [base, factor]
-    blocks, vectors, tied, _ = _eigen(*operands, k=k, smallest=smallest)
+    blocks, vectors, tied, _ = _eigen(*operands, k=k, smallest=smallest, cut=None)
     is_coupled = _clusters(tied) & ~np.eye(base.shape[-2], dtype=bool)
     turning = no_derivative(is_coupled[..., :k], blocks[..., :k]).sum(-2, keepdims=True)
     values = with_ties(diagonal(blocks)[..., :k], tied[..., 0, :k] != 0, coupled=True)
     return Spectrum(values, vectors[..., :k] + turning)
+
+
+def leading_basis(factor: Matrix, k: int) -> Square:
+    """The eigenvectors of F F^T, for a function of the space that the first k of them span."""
+    factor = padded(factor, after=max(factor.shape[-2] - factor.shape[-1], 0))
+    blocks, vectors, tied, _ = _eigen(factor[..., :0], factor, k=k, smallest=False, cut=k)
+    values = diagonal(lax.stop_gradient(blocks))
+    # A tie across the cut leaves no derivative, unless it is among values that are only rounding.
+    is_cut = (tied[..., 0, k - 1] != 0) & (values[..., k] > eps(values) * values[..., 0]) & (k > 0)
+    return vectors + no_derivative(is_cut, blocks[..., k - 1, k])[..., None, None]
+
+
+def spectrum_of_gram(factor: Matrix, k: int) -> Spectrum:
+    """The k largest eigenpairs of F F^T for a tall F, from those of F^T F. O(d r^2)."""
+    factor = padded(factor, after=max(k - factor.shape[-1], 0))
+    values, vectors = spectrum(factor.mT[..., :0], factor.mT, k, smallest=False)
+    axes, terms = matmul(factor, vectors), matmul(abs(factor), abs(vectors))
+    # Beyond the rank of F that product is only rounding, and any other direction will do.
+    is_null = squared_norm(axes.mT) <= (16 * eps(axes)) ** 2 * squared_norm(terms.mT)
+    rows, columns = (jnp.arange(1, size + 1, dtype=axes.dtype) for size in axes.shape[-2:])
+    axes = jnp.where(is_null[..., None, :], jnp.cos(outer(jnp.sqrt(rows), columns)), axes)
+    return Spectrum(values, decompose(axes.mT, regular=k)[1].mT)
 
 
 def _clusters(tied: Matrix) -> Bool[Array, "... d d"]:
@@ -80,8 +103,13 @@ def _unless_sound(
     return lax.cond(is_sound.all(), lambda *results: list(results), replaced, *results)
 
 
-def _find_eigenpairs(target: Target, *operands: Matrix, k: int, smallest: bool) -> list[Array]:
-    """Eigenvalues on a diagonal; eigenvectors U; whether each is tied with the next; and F^T U."""
+def _find_eigenpairs(
+    target: Target, *operands: Matrix, k: int, smallest: bool, cut: int | None
+) -> list[Array]:
+    """Eigenvalues on a diagonal; eigenvectors U; whether each is tied with the next; and F^T U.
+
+    The first k are accurate. With a `cut`, all those on one side of it count as tied.
+    """
     base, factor = broadcast_matrices(operands[0], operands[-1])
     is_dense, has_diagonal = len(operands) == 1, base.shape[-1] > 0
     matrix = base if is_dense else gram(factor) + diagonal_matrix(base.sum(-1))
@@ -89,7 +117,7 @@ def _find_eigenpairs(target: Target, *operands: Matrix, k: int, smallest: bool) 
     def ordered(descending: Matrix) -> Matrix:
         return descending[..., ::-1] if smallest else descending
 
-    values, vectors = in_library(target, jnp.linalg.eigh, matrix)
+    values, vectors = jnp.linalg.eigh(matrix)
     values, largest = values[..., None, :], values[..., None, -1:]
     values, vectors = (each if smallest else each[..., ::-1] for each in (values, vectors))
     is_sound = ~(largest > _EIGEN_SPREAD * values[..., :k]).any((-2, -1))
@@ -125,12 +153,13 @@ def _find_eigenpairs(target: Target, *operands: Matrix, k: int, smallest: bool) 
     margins = eps(values) * (_TIE * values + _TIE_IN_NOISE * noise) / 2
     tied = jnp.abs(jnp.diff(values)) <= margins[..., 1:] + margins[..., :-1]
     # Nothing reads the eigenvectors past k one by one, so they need not turn among themselves.
-    tied |= jnp.arange(tied.shape[-1])[(None,) * (tied.ndim - 1)] >= k
+    positions = jnp.arange(tied.shape[-1])[(None,) * (tied.ndim - 1)]
+    tied |= positions >= k if cut is None else positions != cut - 1
     tied = jnp.concatenate([tied.astype(values.dtype), jnp.zeros_like(largest)], -1)
     return [diagonal_matrix(values[..., 0, :]), vectors, tied, scores[0] if scores else largest]
 
 
-def _eigenpairs_like(*operands: Matrix, k: int, smallest: bool) -> list[Array]:
+def _eigenpairs_like(*operands: Matrix, **options: Any) -> list[Array]:
     last = operands[-1]
     entry = last.sum((-2, -1), keepdims=True)
     square = jnp.broadcast_to(entry, (*last.shape[:-1], last.shape[-2]))
@@ -142,14 +171,14 @@ _eigen = Kernel("eigen", _find_eigenpairs, _eigenpairs_like)
 
 
 @_eigen.defjvp
-def _eigen_jvp(*arguments: Any, k: int, smallest: bool) -> tuple:
+def _eigen_jvp(*arguments: Any, **options: Any) -> tuple:
     """With A U = U B and dU = U W, it is dB = U^T dA U + B W - W B.
 
     Tied eigenvectors do not turn into one another, so B takes up their coupling, and is block
     diagonal nearby. Second derivatives of the other eigenpairs depend on that.
     """
     operands, (dbase, *dfactor) = arguments[: len(arguments) // 2], arguments[len(arguments) // 2 :]
-    blocks, vectors, tied, scores = results = _eigen(*operands, k=k, smallest=smallest)
+    blocks, vectors, tied, scores = results = _eigen(*operands, **options)
     moved = dscores = None
     if not dfactor:
         moved = matmul(dbase, vectors)
@@ -202,7 +231,7 @@ def _sylvester_transpose(
 _sylvester.deftranspose(_sylvester_transpose)
 
 
-def alignment(p: Square, q: Square, coarse: bool) -> Square:
+def alignment(p: Matrix, q: Matrix, coarse: bool) -> Square:
     """The orthogonal O that makes |P - Q O| least: U V^T, for the SVD U S V^T of Q^T P.
 
     Say `coarse` if P or Q is the root of a matrix whose entries were rounded.
@@ -213,7 +242,7 @@ def alignment(p: Square, q: Square, coarse: bool) -> Square:
 def _find_alignment(target: Target, p: Square, q: Square, coarse: bool) -> list[Array]:
     """O, V, and the singular values, which are zero if they are only rounding."""
     product = matmul(q.mT, p)
-    left, values, right = in_library(target, jnp.linalg.svd, product)
+    left, values, right = jnp.linalg.svd(product)
     orthogonal, rounding = matmul(left, right), eps(values) * values[..., :1]
     is_sound = ~(values[..., 0] > _ALIGNMENT_SPREAD * values[..., -1])
     if coarse:
@@ -231,14 +260,20 @@ def _find_alignment(target: Target, p: Square, q: Square, coarse: bool) -> list[
         is_sound = lax.cond(is_sound.all(), lambda: is_sound, is_within_rounding)
 
     def from_pivoted_roots() -> list[Array]:
-        left, values, right = svd_of_product(target, q, p)
+        first, second = q, p
+        if q.shape[-2] > q.shape[-1]:
+            lower, basis = orthogonalize(target, q.mT)
+            first, second = lower.mT, matmul(basis, p)
+        left, values, right = svd_of_product(target, *broadcast_matrices(first, second))
         return [matmul(left, right.mT), right, values[..., None, :]]
 
     results = [orthogonal, right.mT, jnp.where(values > rounding, values, 0)[..., None, :]]
     return _unless_sound(is_sound, results, from_pivoted_roots)
 
 
-_alignment = Kernel("alignment", _find_alignment, lambda p, q, coarse: [q, q, q[..., :1, :]])
+_alignment = Kernel(
+    "alignment", _find_alignment, lambda p, q, coarse: [gram(q.mT), gram(q.mT), q[..., :1, :]]
+)
 
 
 @_alignment.defjvp

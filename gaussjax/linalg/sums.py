@@ -5,7 +5,6 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from gaussjax.linalg.arrays import (
-    Matrix,
     Square,
     Vector,
     beside,
@@ -13,13 +12,13 @@ from gaussjax.linalg.arrays import (
     diagonal_matrix,
     eye_like,
     gram,
-    matmul,
     safe_sqrt,
     squared_norm,
     symmetric_part,
 )
 from gaussjax.linalg.orthogonal import orthogonalize_slowly
 from gaussjax.linalg.primitive import Kernel, Target, redone, shortcut, with_batch_of
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.rank import has_full_rank, is_definite_gram
 from gaussjax.linalg.tangents import with_value
 from gaussjax.linalg.triangular import cholesky, factorize, half_lower, invert_lower, solve_lower

@@ -18,19 +18,18 @@ from jaxtyping import Array, Bool
 
 from gaussjax.linalg.arrays import (
     Mask,
-    Matrix,
     Square,
     diagonal,
     eps,
     eye_like,
     gram,
-    matmul,
     padded,
     squared_norm,
     total,
 )
 from gaussjax.linalg.memory import computed_once
 from gaussjax.linalg.primitive import Kernel, of_one_type, shortcut, with_batch_of
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.triangular import cholesky, solve_lower
 
 # A column this many times shorter than a later one magnifies rounding by the square of that.
@@ -80,7 +79,7 @@ def solve_live(lower: Square, columns: Matrix, live: Mask) -> Matrix:
     return solve_lower(regular, jnp.where(live[..., None], columns, 0))
 
 
-def spin(lower: Square, change: Matrix, live: Mask) -> Square:
+def straightening_turn(lower: Square, change: Matrix, live: Mask) -> Square:
     """The skew W for which live rows of `change - [L, 0] W` are lower triangular.
 
     L^-1 times those rows is triangular too, so W has the strict upper triangle of L^-1 `change`.
@@ -92,7 +91,7 @@ def spin(lower: Square, change: Matrix, live: Mask) -> Square:
 
 def straightened(lower: Square, change: Square) -> Square:
     """A change to L with the same effect on L L^T, and triangular on live rows."""
-    return change - matmul(lower, spin(lower, change, live_rows(lower)))
+    return change - matmul(lower, straightening_turn(lower, change, live_rows(lower)))
 
 
 def variation(x: Matrix) -> Matrix:

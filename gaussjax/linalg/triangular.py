@@ -11,25 +11,19 @@ from jaxtyping import Array
 
 from gaussjax.linalg import halves, lanes, loops
 from gaussjax.linalg.arrays import (
-    Matrix,
     Square,
+    broadcast_matrices,
     diagonal,
     eye_like,
     gram,
-    matmul,
     mirrored,
     outer,
     symmetric_part,
 )
 from gaussjax.linalg.memory import materialize
-from gaussjax.linalg.primitive import OLD_JAXLIB, Kernel, Target
-from gaussjax.linalg.schedule import (
-    UNROLL_LIMIT,
-    avoids_library,
-    batch_size,
-    in_lanes,
-    in_library,
-)
+from gaussjax.linalg.primitive import Kernel, Target
+from gaussjax.linalg.product import Matrix, matmul
+from gaussjax.linalg.schedule import UNROLL_LIMIT, avoids_library, batch_size, in_lanes
 
 # Relative to sqrt(A[i, i] A[j, j]). It admits products rounded as a GPU rounds them by default.
 _ASYMMETRY = 2.0**-10
@@ -47,17 +41,19 @@ def solve_lower(
     lower: Square,
     columns: Matrix,
     transpose: bool = False,
-    fresh: bool = False,
+    column_major: bool = False,
     triangular: bool = False,
 ) -> Matrix:
     """L^-1 B, or L^-T B.
 
-    Say `fresh` if L comes straight from `cholesky`, to save two copies, and `triangular` if the
-    result is known to be lower triangular, to skip its zeros.
+    Say `column_major` if L comes straight from `cholesky`, to save two copies, and `triangular`
+    if the result is known to be lower triangular, to skip its zeros.
     """
     if lower.size == 0 or columns.size == 0:
         return matmul(lower, columns)
-    return _solve(lower, columns, transpose=transpose, fresh=fresh, triangular=triangular)[0]
+    return _solve(
+        lower, columns, transpose=transpose, column_major=column_major, triangular=triangular
+    )[0]
 
 
 def invert_lower(lower: Square) -> Square:
@@ -121,26 +117,18 @@ def factorize(target: Target, matrix: Square, symmetric: bool = False) -> Square
     def small(matrix: lanes.Lanes) -> list[Array]:
         return [lanes.cholesky(matrix if symmetric else _symmetrize_lanes(target, matrix))]
 
-    def large(matrix: Square) -> list[Array]:
-        # LAPACK reads columns, so the transpose of a symmetric matrix needs no copy.
-        return [lax.linalg.cholesky(matrix.mT, symmetrize_input=False)]
-
     if _unrolls(target, matrix, matrix):
         return in_lanes(target, small, matrix)[0]
     matrix = matrix if symmetric else _symmetrize(target, matrix)
-    if target.cpu and avoids_library(target, matrix, 12 if OLD_JAXLIB else 32, 12):
+    if target.cpu and avoids_library(target, matrix, 32, 12):
         return loops.cholesky(target, matrix)
-    return in_library(target, large, matrix, flops=matrix.shape[-1] ** 3 // 3)[0]
+    # LAPACK reads columns, so the transpose of a symmetric matrix needs no copy.
+    return lax.linalg.cholesky(matrix.mT, symmetrize_input=False)
 
 
 def _substitute(
-    target: Target, lower: Square, columns: Matrix, transpose: bool, fresh: bool = False
+    target: Target, lower: Square, columns: Matrix, transpose: bool, column_major: bool = False
 ) -> Matrix:
-    def large(lower: Square, columns: Matrix) -> list[Array]:
-        # LAPACK leaves a factor in columns. Other arrays are in rows, which it reads as transposed.
-        solve = functools.partial(lax.linalg.triangular_solve, left_side=False, lower=fresh)
-        return [solve(lower if fresh else lower.mT, columns.mT, transpose_a=transpose != fresh).mT]
-
     def small(lower: lanes.Lanes, columns: lanes.Lanes) -> list[Array]:
         keep = functools.partial(materialize, target) if len(lower) > 7 else lambda row: row
         return [lanes.solve(lower, columns, transpose, keep)]
@@ -150,8 +138,10 @@ def _substitute(
     batched_limit = 128 if columns.shape[-1] == 1 else 20
     if target.cpu and avoids_library(target, lower, batched_limit, 12):
         return loops.solve(target, lower, columns, transpose)
-    flops = lower.shape[-1] ** 2 * max(columns.shape[-2:])
-    return in_library(target, large, lower, columns, flops=flops)[0]
+    # LAPACK leaves a factor in columns. Other arrays are in rows, which it reads as transposed.
+    lower, columns = broadcast_matrices(lower if column_major else lower.mT, columns.mT)
+    options = {"left_side": False, "lower": column_major, "transpose_a": transpose != column_major}
+    return lax.linalg.triangular_solve(lower, columns, **options).mT
 
 
 def _halvings(target: Target, lower: Square) -> int:
@@ -159,10 +149,9 @@ def _halvings(target: Target, lower: Square) -> int:
     return sum(lower.shape[-1] >= size for size in (192, 640)) if target.cpu else 0
 
 
-def _is_crowd(target: Target, lower: Square) -> bool:
+def _are_many_and_small(target: Target, lower: Square) -> bool:
     """Whether these are so many small factors that halving down to SIMD lanes beats LAPACK."""
-    limit = 128 if OLD_JAXLIB else 20
-    return target.cpu and batch_size(lower) >= 128 and UNROLL_LIMIT < lower.shape[-1] <= limit
+    return target.cpu and batch_size(lower) >= 128 and UNROLL_LIMIT < lower.shape[-1] <= 20
 
 
 def invert(target: Target, lower: Square) -> Square:
@@ -172,19 +161,26 @@ def invert(target: Target, lower: Square) -> Square:
         return _substitute(target, lower, eye_like(lower) + jnp.zeros_like(lower), False)
 
     to_lanes = math.ceil(math.log2(lower.shape[-1] / (UNROLL_LIMIT - 1)))
-    levels = to_lanes if _is_crowd(target, lower) else _halvings(target, lower)
+    levels = to_lanes if _are_many_and_small(target, lower) else _halvings(target, lower)
     return halves.invert(base, levels, lower)
 
 
 def _solve_by_shape(
-    target: Target, lower: Square, columns: Matrix, transpose: bool, fresh: bool, triangular: bool
+    target: Target,
+    lower: Square,
+    columns: Matrix,
+    transpose: bool,
+    column_major: bool,
+    triangular: bool,
 ) -> list[Array]:
     d, width = columns.shape[-2:]
     sharing = batch_size(columns) // batch_size(lower)
     is_wide = 2 * sharing * width >= d
-    if sharing == 1 and not (is_wide and _is_crowd(target, lower)):
-        levels = _halvings(target, lower) * (triangular or (is_wide and not OLD_JAXLIB))
-        base = functools.partial(_substitute, target, transpose=transpose, fresh=fresh)
+    if sharing == 1 and not (is_wide and _are_many_and_small(target, lower)):
+        levels = _halvings(target, lower) * (triangular or is_wide)
+        base = functools.partial(
+            _substitute, target, transpose=transpose, column_major=column_major
+        )
         return [halves.solve(base, levels, lower, columns, transpose, triangular)]
     if is_wide or target.partitioned:
         inverse = invert(target, lower)
@@ -194,7 +190,7 @@ def _solve_by_shape(
     ends = range(-len(shared), 0)
     moved = jnp.moveaxis(columns, shared, ends)
     folded = moved.reshape(*lower.shape[:-1], width * math.prod(moved.shape[-len(shared) :]))
-    solved = _substitute(target, lower, folded, transpose, fresh)
+    solved = _substitute(target, lower, folded, transpose, column_major)
     return [jnp.moveaxis(solved.reshape(moved.shape), ends, shared)]
 
 
@@ -234,22 +230,30 @@ def _solve_jvp(
     dlower: Square | None,
     dcolumns: Matrix | None,
     transpose: bool,
-    fresh: bool,
+    column_major: bool,
     triangular: bool,
 ) -> tuple[list[Array], list[Array]]:
-    solved = solve_lower(lower, columns, transpose, fresh, triangular)
+    solved = solve_lower(lower, columns, transpose, column_major, triangular)
     change = dcolumns
     if dlower is not None:
         moved = matmul(jnp.tril(dlower).mT if transpose else jnp.tril(dlower), solved)
         change = -moved if change is None else change - moved
     assert change is not None
-    return [solved], [solve_lower(lower, change, transpose, fresh)]
+    return [solved], [solve_lower(lower, change, transpose, column_major)]
 
 
 def _solve_transpose(
-    cotangents: list[Array], lower: Square, _: Matrix, transpose: bool, fresh: bool, **__: bool
+    cotangents: list[Array],
+    lower: Square,
+    _: Matrix,
+    transpose: bool,
+    column_major: bool,
+    **__: bool,
 ) -> list:
-    return [None, solve_lower(lower, ad.instantiate_zeros(cotangents[0]), not transpose, fresh)]
+    return [
+        None,
+        solve_lower(lower, ad.instantiate_zeros(cotangents[0]), not transpose, column_major),
+    ]
 
 
 _solve.deftranspose(_solve_transpose)

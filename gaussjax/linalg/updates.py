@@ -4,10 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, broadcast_batches, check_matrix, check_square, compiled
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values
+from gaussjax.core.promotion import custom_jvp
+from gaussjax.core.shapes import broadcast_batches, check_matrix, check_square
 from gaussjax.linalg import givens
 from gaussjax.linalg.arrays import (
-    Matrix,
     Square,
     beside,
     diagonal,
@@ -20,9 +22,9 @@ from gaussjax.linalg.observation import observe_root
 from gaussjax.linalg.orthogonal import lower_root, rotation
 from gaussjax.linalg.panels import is_direct, sweep
 from gaussjax.linalg.primitive import Kernel, Target, shortcut, with_tangent
+from gaussjax.linalg.product import Matrix
 from gaussjax.linalg.tangents import is_all_live
 from gaussjax.linalg.triangular import cholesky, solve_lower
-from gaussjax.promotion import custom_jvp
 
 
 @compiled("downdate", "lower")

@@ -4,12 +4,14 @@ from typing import ClassVar, Self, final
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from gaussjax.inputs import Values, are_known, check_square, compiled, float_arrays, keeping_known
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values, float_arrays
+from gaussjax.core.known import are_known, keeping_known
+from gaussjax.core.shapes import check_square
 from gaussjax.linalg.arrays import (
     Mask,
-    Matrix,
     Scalar,
     Square,
     Vector,
@@ -18,26 +20,30 @@ from gaussjax.linalg.arrays import (
     eye_like,
     gram,
     joined,
-    matmul,
     matvec,
     outer,
     safe_sqrt,
     squared_norm,
     symmetric_part,
 )
+from gaussjax.linalg.kinks import length
 from gaussjax.linalg.least_squares import least_squares
 from gaussjax.linalg.memory import rounded_once
 from gaussjax.linalg.orthogonal import Conditional, conditional_root, lower_root
 from gaussjax.linalg.primitive import of_one_type, shortcut
-from gaussjax.linalg.selection import inverse_permutation, take_rows
+from gaussjax.linalg.product import Matrix, matmul
+from gaussjax.linalg.rank import has_full_rank
+from gaussjax.linalg.selection import take_rows
+from gaussjax.linalg.spectral import Spectrum, spectrum
 from gaussjax.linalg.sums import root_of_sum
-from gaussjax.linalg.tangents import for_solving, read_lower
+from gaussjax.linalg.tangents import for_solving, live_rows, read_lower
 from gaussjax.linalg.triangular import invert_lower, solve_lower
 from gaussjax.linalg.updates import add_gram, subtract_gram
+from gaussjax.structures.coordinates import decode_lower, encode_lower
 from gaussjax.structures.factor import Factor, TriangularFactor
-from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.partition import Index
-from gaussjax.structures.structure import Defects, Structure
+from gaussjax.structures.protocol import late
+from gaussjax.structures.structure import Structure
 
 
 @final
@@ -46,6 +52,8 @@ class Cholesky(Structure):
 
     lower: Float[Array, "... d d"]
     event_ndims: ClassVar = {"lower": 2}
+    holds_any_matrix: ClassVar = True
+    holds_entries: ClassVar = False
 
     def __init__(self, lower: Values):
         (lower,) = float_arrays(lower=lower)
@@ -73,6 +81,10 @@ class Cholesky(Structure):
     def dim(self) -> int:
         return self.lower.shape[-1]
 
+    @property
+    def root_width(self) -> int:
+        return self.dim
+
     @compiled()
     def to_dense(self) -> Float[Array, "... d d"]:
         return symmetric_part(gram(self.root()))
@@ -81,29 +93,38 @@ class Cholesky(Structure):
     def diagonal(self) -> Float[Array, "... d"]:
         return squared_norm(self.root())
 
-    def inverse(self) -> Structure:
-        return Inverse(self)
+    def diagonal_root(self) -> Vector:
+        return length(self.diagonal(), self.root())
 
     def explicit_inverse(self) -> Structure:
         return Cholesky.from_root(self.inverse().root())
 
-    def multiply(self, columns: Matrix) -> Matrix:
-        return self.root_multiply(rounded_once(self.root_multiply(columns, transpose=True)))
+    def matmat(self, columns: Matrix) -> Matrix:
+        return self.root_matmat(rounded_once(self.root_matmat(columns, transpose=True)))
 
-    def factor_out(self) -> Factor:
+    def factorization(self) -> Factor:
         return TriangularFactor(for_solving(self.lower))
 
-    def root_multiply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+    def root_matmat(self, columns: Matrix, transpose: bool = False) -> Matrix:
         return matmul(self.root().mT if transpose else self.root(), columns)
 
     def root(self) -> Square:
         return read_lower(self.lower)
 
-    def block(self, index: Index, others: Index) -> Structure:
+    def sorted_root(self, inverse: bool = False) -> Square:
+        return (self.inverse() if inverse else self).root()
+
+    def to_cholesky(self) -> "Cholesky":
+        return self
+
+    def spectrum(self, k: int, smallest: bool = False) -> Spectrum:
+        return spectrum(jnp.zeros((self.dim, 0), self.dtype), self.root(), k, smallest)
+
+    def submatrix(self, index: Index, others: Index) -> Structure:
         rows = index.take(self.root(), -2)
         return self.unchecked(index.take(rows) if index.is_leading else lower_root(rows))
 
-    def eliminate(
+    def schur_complement(
         self, given: Index, rest: Index, x: Vector, semidefinite: bool
     ) -> tuple[Vector, Structure]:
         lower = self.root()
@@ -111,19 +132,19 @@ class Cholesky(Structure):
             return _regress(Conditional.split(lower, given.size), x)
         return _regress(conditional_root(given.take(lower, -2), rest.take(lower, -2)), x)
 
-    def restrict(self, mask: Mask) -> Structure:
+    def masked_submatrix(self, mask: Mask) -> Structure:
         return Cholesky.from_root(self._restricted_root(mask))
 
     def _restricted_root(self, mask: Mask) -> Matrix:
         continuation = diagonal_matrix((~mask).astype(self.dtype))
         return beside(jnp.where(mask[..., None], self.root(), 0), continuation)
 
-    def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+    def masked_schur_complement(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
         # Triangularise with the given rows first. Each group keeps its order, so that its block
         # is still triangular when rows and columns go back to their places.
         count = mask.sum(-1, keepdims=True)
         places = jnp.where(mask, mask.cumsum(-1), count + (~mask).cumsum(-1)) - 1
-        order = inverse_permutation(places)
+        order = jnp.argsort(places)
         lower = lower_root(take_rows(self.root(), order), regular=count[..., 0])
         lower = take_rows(take_rows(lower, places).mT, places).mT
         given = jnp.where(outer(mask, mask), lower, eye_like(lower))
@@ -136,15 +157,15 @@ class Cholesky(Structure):
         targets = matvec(given.take(lower, -2).mT, x)
         if not rest.is_leading:
             return _minimum(rest.take(lower, -2), targets)
-        block = self.block(rest, given)
-        return -block.factor_out().solve(rest.take(targets)[..., None], True)[..., 0], block
+        block = self.submatrix(rest, given)
+        return -block.factorization().solve(rest.take(targets)[..., None], True)[..., 0], block
 
-    def minimize_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+    def masked_minimize(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
         targets = joined(matvec(self.root().mT, x), jnp.zeros(self.dim, self.dtype))
         return _minimum(self._restricted_root(~mask), targets)
 
-    def scaled(self, factor: Scalar) -> Self:
-        return self.unchecked(self.root() * factor[..., None, None])
+    def scaled(self, multiple: Scalar, root: Scalar) -> Self:
+        return self.unchecked(self.root() * root[..., None, None])
 
     def plus_diagonal(self, diag: Vector) -> Structure:
         diag, root = of_one_type((diag, self.root()))
@@ -155,14 +176,32 @@ class Cholesky(Structure):
 
         return self.unchecked(shortcut(diag >= 0, lambda: raised, lowered))
 
-    def plus_gram(self, vectors: Matrix) -> Structure:
+    def updated(self, vectors: Matrix) -> Structure:
         return self.unchecked(add_gram(self.root(), vectors))
 
-    def minus_gram(self, vectors: Matrix) -> Structure:
+    def downdated(self, vectors: Matrix) -> Structure:
         return self.unchecked(subtract_gram(self.root(), vectors))
 
-    def defects(self, semidefinite: bool) -> Defects:
-        return {}
+    def is_definite(self) -> Bool[Array, "..."]:
+        return has_full_rank(self.lower)
+
+    def exact_rows(self) -> Mask:
+        return ~live_rows(self.lower)
+
+    def unconstrained(self) -> Self:
+        return self.unchecked(encode_lower(self.lower))
+
+    def constrained(self) -> Self:
+        return self.unchecked(decode_lower(self.lower))
+
+    def stretched(self, stretch: PyTree) -> Self:
+        return self.unchecked(matmul(self.root(), decode_lower(*stretch)))
+
+    def with_cholesky(self, lower: Square, definite: bool = False) -> Self:
+        return self.unchecked(lower)
+
+
+late.Cholesky = Cholesky
 
 
 def _regress(parts: Conditional, x: Vector) -> tuple[Vector, Structure]:

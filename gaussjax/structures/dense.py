@@ -4,21 +4,24 @@ import functools
 from typing import ClassVar, Self, final
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, PyTree
 
-from gaussjax.inputs import Values, check_square, compiled, float_arrays
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values, float_arrays
+from gaussjax.core.promotion import custom_jvp
+from gaussjax.core.shapes import check_square
 from gaussjax.linalg.arrays import (
     Mask,
-    Matrix,
     Scalar,
     Square,
     Vector,
     diagonal,
     diagonal_matrix,
+    eps,
     eye_like,
     gram,
     inner,
-    matmul,
     matvec,
     nan_unless,
     outer,
@@ -26,16 +29,19 @@ from gaussjax.linalg.arrays import (
     symmetric_part,
     total,
 )
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.rank import is_definite_gram
 from gaussjax.linalg.remainder import Remainder
-from gaussjax.linalg.semidefinite import clear_rounding, semidefinite_root
+from gaussjax.linalg.selection import descending, take_rows
+from gaussjax.linalg.semidefinite import clear_rounding, semidefinite_cholesky, semidefinite_root
+from gaussjax.linalg.spectral import Spectrum, spectrum
 from gaussjax.linalg.triangular import cholesky, inverse_of_gram, solve_lower, symmetrized
-from gaussjax.promotion import custom_jvp
 from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.coordinates import decode_lower, encode_lower, margin
 from gaussjax.structures.factor import Factor, TriangularFactor
-from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.partition import Index
-from gaussjax.structures.structure import Defects, Structure
+from gaussjax.structures.protocol import Defects, late
+from gaussjax.structures.structure import Structure
 
 
 @final
@@ -44,6 +50,7 @@ class Dense(Structure):
 
     matrix: Float[Array, "... d d"]
     event_ndims: ClassVar = {"matrix": 2}
+    holds_any_matrix: ClassVar = True
 
     def __init__(self, matrix: Values):
         (matrix,) = float_arrays(matrix=matrix)
@@ -54,6 +61,10 @@ class Dense(Structure):
     def dim(self) -> int:
         return self.matrix.shape[-1]
 
+    @property
+    def root_width(self) -> int:
+        return self.dim
+
     def to_dense(self) -> Float[Array, "... d d"]:
         return self.matrix
 
@@ -61,17 +72,11 @@ class Dense(Structure):
     def diagonal(self) -> Float[Array, "... d"]:
         return diagonal(self.matrix)
 
-    def inverse(self) -> Structure:
-        return Inverse(self)
-
     def explicit_inverse(self) -> Structure:
         return Cholesky.of_inverse(cholesky(self.matrix[..., ::-1, ::-1]))
 
-    def multiply(self, columns: Matrix) -> Matrix:
+    def matmat(self, columns: Matrix) -> Matrix:
         return matmul(symmetric_part(self.matrix), columns)
-
-    def quadratic(self, x: Vector) -> Scalar:
-        return total(x * self.multiply(x[..., None])[..., 0])
 
     def remainder(self) -> Remainder:
         return Remainder.of_matrix(self.matrix)
@@ -79,23 +84,38 @@ class Dense(Structure):
     def checked(self) -> Self:
         return self.unchecked(nan_unless(diagonal(self.matrix)[..., None] >= 0, self.matrix))
 
-    def factor_out(self) -> Factor:
+    def factorization(self) -> Factor:
         return DenseFactor(self.matrix)
 
     def is_definite(self) -> Bool[Array, "..."]:
-        """Whether the matrix is positive definite beyond its rounding."""
         return is_definite_gram(cholesky(self.matrix))
+
+    def exact_rows(self) -> Mask:
+        matrix = lax.stop_gradient(self.matrix)
+        return ~(diagonal(cholesky(matrix)) ** 2 > 16 * eps(matrix) * diagonal(matrix))
+
+    def to_cholesky(self) -> Cholesky:
+        return Cholesky.unchecked(semidefinite_cholesky(self.matrix))
+
+    def sorted_root(self, inverse: bool = False) -> Square:
+        # In a triangular root, a small coordinate would swing the large rows that came after it.
+        order, places = descending(self.diagonal())
+        matrix = self.unchecked(take_rows(take_rows(self.matrix, order).mT, order).mT)
+        return take_rows((matrix.inverse() if inverse else matrix).root(), places)
+
+    def spectrum(self, k: int, smallest: bool = False) -> Spectrum:
+        return spectrum(symmetrized(self.matrix), None, k, smallest)
 
     def root(self) -> Square:
         return semidefinite_root(self.matrix)
 
-    def root_multiply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+    def root_matmat(self, columns: Matrix, transpose: bool = False) -> Matrix:
         return matmul(self.root().mT if transpose else self.root(), columns)
 
-    def block(self, index: Index, others: Index) -> Structure:
+    def submatrix(self, index: Index, others: Index) -> Structure:
         return self.unchecked(_block(self.matrix, index, index))
 
-    def eliminate(
+    def schur_complement(
         self, given: Index, rest: Index, x: Vector, semidefinite: bool
     ) -> tuple[Vector, Structure]:
         matrix = symmetrized(self.matrix)
@@ -103,25 +123,28 @@ class Dense(Structure):
         shift, schur = _regress(semidefinite, *(_block(matrix, *pair) for pair in pairs), x)
         return shift, self.unchecked(schur)
 
-    def restrict(self, mask: Mask) -> "Dense":
+    def masked_submatrix(self, mask: Mask) -> "Dense":
         return self.unchecked(jnp.where(outer(mask, mask), self.matrix, eye_like(self.matrix)))
 
-    def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+    def masked_schur_complement(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
         matrix = symmetrized(self.matrix)
         cross, rest = (jnp.where(outer(rows, ~mask), matrix, 0) for rows in (mask, ~mask))
-        shift, schur = _regress(True, self.unchecked(matrix).restrict(mask).matrix, cross, rest, x)
-        return shift, self.unchecked(schur)
+        shift, schur = _regress(
+            True, self.unchecked(matrix).masked_submatrix(mask).matrix, cross, rest, x
+        )
+        # These rows are zero already. Selecting that stops the NaN in their `stddev`'s slope.
+        return shift, self.unchecked(schur).zero_rows(mask)
 
-    def scaled(self, factor: Scalar) -> Self:
-        return self.unchecked(self.matrix * (factor**2)[..., None, None])
+    def scaled(self, multiple: Scalar, root: Scalar) -> Self:
+        return self.unchecked(self.matrix * multiple[..., None, None])
 
     def plus_diagonal(self, diag: Vector) -> Structure:
         return self.unchecked(self.matrix + diagonal_matrix(diag))
 
-    def plus_gram(self, vectors: Matrix) -> Structure:
+    def updated(self, vectors: Matrix) -> Structure:
         return self.unchecked(self.matrix + gram(vectors))
 
-    def minus_gram(self, vectors: Matrix) -> Structure:
+    def downdated(self, vectors: Matrix) -> Structure:
         return self.unchecked(self.matrix - gram(vectors))
 
     def defects(self, semidefinite: bool) -> Defects:
@@ -142,6 +165,26 @@ class Dense(Structure):
             found[message] = jnp.isnan(self.root()).any((-2, -1))
         return found
 
+    def unconstrained(self) -> Self:
+        return self.unchecked(encode_lower(cholesky(self.matrix / margin(self.matrix))))
+
+    def constrained(self) -> Self:
+        lower = decode_lower(self.matrix)
+        return self.unchecked(symmetric_part(gram(lower)) * margin(lower))
+
+    def stretched(self, stretch: PyTree) -> Self:
+        return self.with_cholesky(matmul(cholesky(self.matrix), decode_lower(*stretch)))
+
+    def with_cholesky(self, lower: Square, definite: bool = False) -> Self:
+        matrix, room = symmetric_part(gram(lower)), margin(lower) ** 2
+        if definite:
+            is_definite = jnp.isfinite(cholesky(matrix / room)).all((-2, -1), keepdims=True)
+            matrix = jnp.where(is_definite, matrix, matrix * room)
+        return self.unchecked(matrix)
+
+
+late.Dense = Dense
+
 
 def _block(matrix: Square, rows: Index, columns: Index) -> Matrix:
     return columns.take(rows.take(matrix, -2))
@@ -160,7 +203,9 @@ def _eliminated(
 ) -> tuple[Vector, Square, Square, Matrix, Matrix]:
     """The results of `_regress`, then L with L L^T = A, L^-1 B and L^-1 x."""
     lower = cholesky(given, symmetric=True)
-    weights, whitened = (solve_lower(lower, each, fresh=True) for each in (cross, x[..., None]))
+    weights, whitened = (
+        solve_lower(lower, each, column_major=True) for each in (cross, x[..., None])
+    )
     schur = rest - gram(weights.mT)
     if semidefinite:
         schur = clear_rounding(schur, diagonal(rest), diagonal(lower) ** 2 / diagonal(given))
@@ -170,7 +215,7 @@ def _eliminated(
 @_regress.defjvp
 def _regress_jvp(semidefinite: bool, primals: tuple, tangents: tuple) -> tuple:
     shift, schur, lower, *halfway = _eliminated(semidefinite, *primals)
-    gain, solved = (solve_lower(lower, each, transpose=True, fresh=True) for each in halfway)
+    gain, solved = (solve_lower(lower, each, transpose=True, column_major=True) for each in halfway)
     dgiven, dcross, drest, dx = tangents
     moved = matmul(dgiven, gain)
     dshift = matvec((dcross - moved).mT, solved[..., 0]) + matvec(gain.mT, dx)
@@ -186,7 +231,7 @@ class DenseFactor(TriangularFactor):
         self.matrix = matrix
 
     def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        return solve_lower(self.lower, columns, transpose, fresh=True)
+        return solve_lower(self.lower, columns, transpose, column_major=True)
 
     def logdet(self) -> Scalar:
         return _logdet(self.matrix, self.lower)
@@ -208,12 +253,12 @@ def _logdet_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
 
 @custom_jvp
 def _inverse_quadratic(matrix: Square, lower: Square, x: Vector) -> Scalar:
-    return squared_norm(solve_lower(lower, x[..., None], fresh=True)[..., 0])
+    return squared_norm(solve_lower(lower, x[..., None], column_major=True)[..., 0])
 
 
 @_inverse_quadratic.defjvp
 def _inverse_quadratic_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
     (_, lower, x), (dmatrix, _, dx) = primals, tangents
-    whitened = solve_lower(lower, x[..., None], fresh=True)
-    solved = solve_lower(lower, whitened, transpose=True, fresh=True)[..., 0]
+    whitened = solve_lower(lower, x[..., None], column_major=True)
+    solved = solve_lower(lower, whitened, transpose=True, column_major=True)[..., 0]
     return squared_norm(whitened[..., 0]), total(solved * (2 * dx - matvec(dmatrix, solved)))

@@ -2,13 +2,16 @@
 
 from typing import ClassVar, Self, final
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from gaussjax.inputs import Values, compiled, float_arrays, keeping_known
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values, float_arrays
+from gaussjax.core.known import keeping_known
+from gaussjax.core.promotion import custom_jvp
 from gaussjax.linalg.arrays import (
     Mask,
-    Matrix,
     Scalar,
     Square,
     Vector,
@@ -16,22 +19,27 @@ from gaussjax.linalg.arrays import (
     nan_unless,
     quotient,
     safe_sqrt,
+    smallest_variance,
     total,
 )
+from gaussjax.linalg.kinks import no_derivative, with_ties
+from gaussjax.linalg.product import Matrix
 from gaussjax.linalg.remainder import Remainder
-from gaussjax.promotion import custom_jvp
+from gaussjax.linalg.spectral import Spectrum
+from gaussjax.structures.cholesky import Cholesky
+from gaussjax.structures.coordinates import inverse_squareplus, squareplus
 from gaussjax.structures.factor import Expansion, Factor
-from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.low_rank import LowRank
 from gaussjax.structures.partition import Index
-from gaussjax.structures.structure import Defects, Structure
+from gaussjax.structures.protocol import Defects
+from gaussjax.structures.structure import Structure
 
 
 class _DiagonalFactor(Factor):
     def __init__(self, diag: Vector):
         self._given, self._diag = diag, nan_unless(diag >= 0, diag)
 
-    def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+    def dot(self, columns: Matrix, transpose: bool = False) -> Matrix:
         return safe_sqrt(self._diag)[..., None] * columns
 
     def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
@@ -43,7 +51,7 @@ class _DiagonalFactor(Factor):
     def inverse_diagonal(self) -> Vector:
         return quotient(1.0, self._diag)
 
-    def inverse_multiply(self, columns: Matrix) -> Matrix:
+    def inverse_matmat(self, columns: Matrix) -> Matrix:
         return quotient(columns, self._diag[..., None])
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
@@ -76,6 +84,7 @@ class Diagonal(Structure):
 
     diag: Float[Array, "... d"]
     event_ndims: ClassVar = {"diag": 1}
+    inverts_cheaply: ClassVar = True
 
     def __init__(self, diag: Values):
         (diag,) = float_arrays(diag=diag)
@@ -91,6 +100,10 @@ class Diagonal(Structure):
     def dim(self) -> int:
         return self.diag.shape[-1]
 
+    @property
+    def root_width(self) -> int:
+        return self.dim
+
     @compiled()
     def to_dense(self) -> Float[Array, "... d d"]:
         return diagonal_matrix(self.diag)
@@ -98,17 +111,14 @@ class Diagonal(Structure):
     def diagonal(self) -> Float[Array, "... d"]:
         return self.diag
 
-    def inverse(self) -> Structure:
-        return Inverse(self)
+    def as_diagonal(self) -> "Diagonal":
+        return self
 
-    def explicit_inverse(self) -> Structure:
-        return self.unchecked(self.factor_out().inverse_diagonal())
+    def explicit_inverse(self) -> "Diagonal":
+        return self.unchecked(self.factorization().inverse_diagonal())
 
-    def multiply(self, columns: Matrix) -> Matrix:
+    def matmat(self, columns: Matrix) -> Matrix:
         return self.diag[..., None] * columns
-
-    def quadratic(self, x: Vector) -> Scalar:
-        return total(x * self.diag * x)
 
     def remainder(self) -> Remainder:
         return Remainder.of_variances(self.diag)
@@ -116,47 +126,95 @@ class Diagonal(Structure):
     def checked(self) -> Self:
         return self.unchecked(nan_unless(self.diag >= 0, self.diag))
 
-    def factor_out(self) -> Factor:
+    def factorization(self) -> Factor:
         return _DiagonalFactor(self.diag)
 
     def root(self) -> Square:
         return diagonal_matrix(safe_sqrt(self.diag))
 
+    def root_matmat(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        return self.factorization().dot(columns)
+
+    def root_kinks(self, where: Array | bool = True) -> Vector:
+        return no_derivative((self.diag == 0) & where, self.diag)
+
+    def sorted_root(self, inverse: bool = False) -> Square:
+        return diagonal_matrix((self.explicit_inverse() if inverse else self).diagonal_root())
+
+    def to_cholesky(self) -> Cholesky:
+        return Cholesky.unchecked(self.root())
+
+    def spectrum(self, k: int, smallest: bool = False) -> Spectrum:
+        order = jnp.argsort(self.diag if smallest else -self.diag)[..., : k + 1]
+        values = jnp.take_along_axis(self.diag, order, -1)
+        tied = values[..., :-1] == values[..., 1:]
+        tied = jnp.concatenate([tied, jnp.zeros_like(order[..., :1], bool)], -1)[..., :k]
+        axes = jax.nn.one_hot(order[..., :k], self.dim, dtype=self.dtype).mT
+        return Spectrum(with_ties(values[..., :k], tied, coupled=False), axes)
+
+    def finite_inverse(self) -> Vector:
+        """The reciprocals, with a huge one for each zero."""
+        is_zero = self.diag == 0
+        inverse = self.unchecked(jnp.where(is_zero, 1, self.diag)).explicit_inverse().diag
+        return jnp.where(is_zero, 1 / smallest_variance(inverse), inverse)
+
+    def inverse_updated(self, vectors: Matrix) -> Structure:
+        return LowRank.unchecked(self.finite_inverse(), vectors).inverse()
+
+    def tilted(self, diag: Vector) -> tuple[Structure, Scalar]:
+        growth = 1 + self.checked().diag * diag
+        return self.unchecked(nan_unless(growth > 0, self.diag / growth)), total(jnp.log(growth))
+
     def expansion(self) -> Expansion:
         return Expansion.of(self.diag)
 
-    def block(self, index: Index, others: Index) -> Structure:
+    def submatrix(self, index: Index, others: Index) -> Structure:
         return self.unchecked(index.take(self.diag))
 
-    def eliminate(
+    def schur_complement(
         self, given: Index, rest: Index, x: Vector, semidefinite: bool
     ) -> tuple[Vector, Structure]:
-        return _no_shift(given.take(self.diag), x, rest.size), self.block(rest, given)
+        return _no_shift(given.take(self.diag), x, rest.size), self.submatrix(rest, given)
 
-    def restrict(self, mask: Mask) -> "Diagonal":
+    def masked_submatrix(self, mask: Mask) -> "Diagonal":
         return self.unchecked(jnp.where(mask, self.diag, 1))
 
-    def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
-        shift = _no_shift(self.restrict(mask).diag, x, self.dim)
+    def masked_schur_complement(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        shift = _no_shift(self.masked_submatrix(mask).diag, x, self.dim)
         return shift, self.unchecked(jnp.where(mask, 0, self.diag))
 
-    def scaled(self, factor: Scalar) -> Self:
-        return self.unchecked(self.diag * factor[..., None] ** 2)
+    def scaled(self, multiple: Scalar, root: Scalar) -> Self:
+        return self.unchecked(self.diag * multiple[..., None])
 
     def plus_diagonal(self, diag: Vector) -> Structure:
         return self.unchecked(self.diag + diag)
 
-    def plus_gram(self, vectors: Matrix) -> Structure:
+    def updated(self, vectors: Matrix) -> Structure:
         return LowRank.unchecked(self.diag, vectors)
 
-    def minus_gram(self, vectors: Matrix) -> Structure:
-        return self.explicit_inverse().inverse().minus_gram(vectors)
+    def downdated(self, vectors: Matrix) -> Structure:
+        return self.explicit_inverse().inverse().downdated(vectors)
+
+    def compressed(self, rank: int) -> Structure:
+        return self
+
+    def exact_rows(self) -> Mask:
+        return self.diag == 0
 
     def defects(self, semidefinite: bool) -> Defects:
         message = (
             "is indefinite: it has a negative variance. Pass variances, such as `softplus(raw)`"
         )
         return {message: (self.diag < 0).any(-1)} if semidefinite else {}
+
+    def unconstrained(self) -> Self:
+        return self.unchecked(inverse_squareplus(jnp.sqrt(self.diag)))
+
+    def constrained(self) -> Self:
+        return self.unchecked(squareplus(self.diag) ** 2)
+
+    def stretched(self, stretch: PyTree) -> Self:
+        return self.unchecked(self.diag * squareplus(*stretch) ** 2)
 
 
 def _no_shift(given: Vector, x: Vector, size: int) -> Vector:

@@ -7,17 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from gaussjax.linalg.arrays import (
-    Matrix,
     Scalar,
     Square,
     Vector,
     beside,
     diagonal,
     inner,
-    matmul,
     squared_norm,
     total,
 )
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.triangular import inverse_of_gram, invert_lower, solve_lower
 
 
@@ -39,7 +38,7 @@ class Factor(abc.ABC):
     """A square root R of a matrix A = R R^T."""
 
     @abc.abstractmethod
-    def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+    def dot(self, columns: Matrix, transpose: bool = False) -> Matrix:
         """R X, or R^T X."""
 
     @abc.abstractmethod
@@ -58,14 +57,14 @@ class Factor(abc.ABC):
         """log det A."""
         return total(jnp.log(self.pivots()))
 
-    def inverse_multiply(self, columns: Matrix) -> Matrix:
+    def inverse_matmat(self, columns: Matrix) -> Matrix:
         """A^-1 X."""
         return self.solve(self.solve(columns), transpose=True)
 
     def inverse_matrix(self) -> Square:
         """A^-1."""
         pivots = self.pivots()
-        return self.inverse_multiply(jnp.eye(pivots.shape[-1], dtype=pivots.dtype))
+        return self.inverse_matmat(jnp.eye(pivots.shape[-1], dtype=pivots.dtype))
 
     def quick_inverse_diagonal(self) -> tuple[Vector, Bool[Array, "..."] | bool]:
         """`inverse_diagonal` by a formula that may cancel, and whether it is sound."""
@@ -95,6 +94,11 @@ class Factor(abc.ABC):
         """A^-1 as a diagonal and low-rank terms, if it is of that kind."""
         raise NotImplementedError
 
+    def whitened_square(self, columns: Matrix) -> Scalar:
+        """tr(X^T A^-1 X)."""
+        whitened = self.solve(columns)
+        return inner(whitened, whitened)
+
 
 class TriangularFactor(Factor):
     """R = L, lower triangular with any signs on its diagonal."""
@@ -102,7 +106,7 @@ class TriangularFactor(Factor):
     def __init__(self, lower: Square):
         self.lower = lower
 
-    def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+    def dot(self, columns: Matrix, transpose: bool = False) -> Matrix:
         lower = jnp.tril(self.lower)
         return matmul(lower.mT if transpose else lower, columns)
 

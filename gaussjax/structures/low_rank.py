@@ -1,54 +1,73 @@
 """diag(d) + U U^T, in O(d r^2) time and O(d r) memory."""
 
-from typing import ClassVar, Self, final
+from typing import TYPE_CHECKING, Any, ClassVar, Self, final
 
+import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from gaussjax.inputs import (
-    Values,
-    as_vectors,
-    broadcast_batches,
-    check_matrix,
-    compiled,
-    float_arrays,
-    keeping_known,
-)
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values, float_arrays
+from gaussjax.core.known import keeping_known
+from gaussjax.core.pytree import NodeType
+from gaussjax.core.shapes import as_vectors, broadcast_batches, check_matrix
 from gaussjax.linalg.arrays import (
     Mask,
-    Matrix,
     Scalar,
     Vector,
     beside,
     diagonal_matrix,
+    eye_like,
     gram,
-    matmul,
     matvec,
     nan_unless,
+    negligible_variance,
     quotient,
     safe_sqrt,
     squared_norm,
     stacked,
     total,
 )
+from gaussjax.linalg.kinks import length, no_derivative
 from gaussjax.linalg.memory import rounded_once
+from gaussjax.linalg.orthogonal import lower_root
+from gaussjax.linalg.primitive import shortcut
+from gaussjax.linalg.product import Matrix, matmul
+from gaussjax.linalg.rank import has_full_rank
+from gaussjax.linalg.ratios import log_ratio
 from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.scatter_matrix import scatter_matrix
+from gaussjax.linalg.selection import Rows, descending, take_rows
+from gaussjax.linalg.spectral import Spectrum, leading_basis, spectrum
 from gaussjax.linalg.sums import capacitance_root, root_of_sum
 from gaussjax.linalg.triangular import cholesky, invert_lower
+from gaussjax.linalg.updates import add_gram
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.dense import Dense
-from gaussjax.structures.factor import Expansion
-from gaussjax.structures.inverse import Inverse
+from gaussjax.structures.conversion import complete_root
+from gaussjax.structures.coordinates import inverse_squareplus, shifted_by, squareplus, zero_shift
+from gaussjax.structures.factor import Expansion, TriangularFactor
 from gaussjax.structures.low_rank_factor import LowRankFactor
+from gaussjax.structures.low_rank_posterior import LowRankPosterior
 from gaussjax.structures.partition import Index
-from gaussjax.structures.structure import Defects, Structure
+from gaussjax.structures.protocol import Defects, late
+from gaussjax.structures.structure import Structure
+
+
+class _OrGram(NodeType):
+    """Makes a missing diagonal part of the type."""
+
+    def __call__(cls, diag: Values, factor: Values) -> Any:  # pyright: ignore
+        return late.Gram(factor) if diag is None else super().__call__(diag, factor)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return type(instance) in (cls, late.Gram)
 
 
 @final
-class LowRank(Structure):
-    """The matrix diag(`diag`) + U U^T.
+class LowRank(Structure, metaclass=type(eqx.Module) if TYPE_CHECKING else _OrGram):  # pyright: ignore
+    """The matrix diag(`diag`) + U U^T, or U U^T alone if `diag` is None.
 
     `factor` U is d x r, of any rank. `diag` is non-negative; up to r of its entries may be tiny or
     zero without loss of accuracy.
@@ -57,6 +76,7 @@ class LowRank(Structure):
     diag: Float[Array, "... d"]
     factor: Float[Array, "... d r"]
     event_ndims: ClassVar = {"diag": 1, "factor": 2}
+    holds_entries: ClassVar = False
 
     def __init__(self, diag: Values, factor: Values):
         diag, self.factor = float_arrays(diag=diag, factor=factor)
@@ -77,17 +97,34 @@ class LowRank(Structure):
     def diagonal(self) -> Float[Array, "... d"]:
         return self.diag + squared_norm(self.factor)
 
-    def inverse(self) -> Structure:
-        return Inverse(self)
+    def diagonal_root(self) -> Vector:
+        variance = self.diagonal()
+        return length(variance, self.factor) + no_derivative(variance == 0, self.diag)
+
+    def as_low_rank(self) -> "LowRank":
+        return self
 
     def explicit_inverse(self) -> Structure:
         return Cholesky.of_inverse(root_of_sum(self.diag[..., ::-1], self.factor[..., ::-1, :]))
 
-    def multiply(self, columns: Matrix) -> Matrix:
+    def masked_inverse(self, mask: Mask) -> Structure:
+        if self.factor.shape[-1] >= self.dim:
+            return super().masked_inverse(mask)
+        return LowRankPosterior.unchecked(mask.astype(self.dtype), self, self._no_columns())
+
+    def inverse_updated(self, vectors: Matrix) -> LowRankPosterior:
+        identity = self.unchecked(jnp.ones(self.dim, self.dtype), self._no_columns())
+        prior = LowRankPosterior.unchecked(safe_sqrt(self.diag), identity, self.factor)
+        return prior.inverse_updated(vectors)
+
+    def _no_columns(self) -> Matrix:
+        return jnp.zeros((self.dim, 0), self.dtype)
+
+    def matmat(self, columns: Matrix) -> Matrix:
         scores = rounded_once(matmul(self.factor.mT, columns))
         return self.diag[..., None] * columns + matmul(self.factor, scores)
 
-    def quadratic(self, x: Vector) -> Scalar:
+    def quadratic_form(self, x: Vector) -> Scalar:
         return total(x * self.diag * x) + squared_norm(matvec(self.factor.mT, x))
 
     def remainder(self) -> Remainder:
@@ -96,7 +133,7 @@ class LowRank(Structure):
     def checked(self) -> Self:
         return self.unchecked(nan_unless(self.diag >= 0, self.diag), self.factor)
 
-    def factor_out(self) -> LowRankFactor:
+    def factorization(self) -> LowRankFactor:
         return LowRankFactor(self.diag, self.factor)
 
     @property
@@ -106,56 +143,73 @@ class LowRank(Structure):
     def root(self) -> Matrix:
         return beside(diagonal_matrix(safe_sqrt(self.diag)), self.factor)
 
-    def root_multiply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+    def root_matmat(self, columns: Matrix, transpose: bool = False) -> Matrix:
         stddev = safe_sqrt(self.diag)[..., None]
         if transpose:
             return stacked(stddev * columns, matmul(self.factor.mT, columns))
         noise, latent = columns[..., : self.dim, :], columns[..., self.dim :, :]
         return stddev * noise + matmul(self.factor, latent)
 
+    def root_kinks(self, where: Array | bool = True) -> Vector:
+        return no_derivative((self.diag == 0) & where, self.diag)
+
+    def sorted_root(self, inverse: bool = False) -> Matrix:
+        if inverse:
+            return self.inverse().root()
+        order, places = descending(self.diagonal())
+        diag, factor = (take_rows(x, order) for x in (self.diag[..., None], self.factor))
+        return take_rows(complete_root(self.unchecked(diag[..., 0], factor)), places)
+
+    def to_cholesky(self) -> Cholesky:
+        return Cholesky.unchecked(add_gram(diagonal_matrix(safe_sqrt(self.diag)), self.factor))
+
+    def spectrum(self, k: int, smallest: bool = False) -> Spectrum:
+        return spectrum(self.diag[..., None], self.factor, k, smallest)
+
     def expansion(self) -> Expansion:
         return Expansion.of(self.diag, self.factor)
 
-    def block(self, index: Index, others: Index) -> "LowRank":
+    def submatrix(self, index: Index, others: Index) -> "LowRank":
         return self.unchecked(index.take(self.diag), index.take(self.factor, -2))
 
-    def eliminate(
+    def schur_complement(
         self, given: Index, rest: Index, x: Vector, semidefinite: bool
     ) -> tuple[Vector, Structure]:
-        return self.block(rest, given)._given(self.block(given, rest), x)
+        return self.submatrix(rest, given)._given(self.submatrix(given, rest), x)
 
     def _keep(self, mask: Mask, elsewhere: float) -> "LowRank":
         factor = jnp.where(mask[..., None], self.factor, 0)
         return self.unchecked(jnp.where(mask, self.diag, elsewhere), factor)
 
-    def restrict(self, mask: Mask) -> "LowRank":
+    def masked_submatrix(self, mask: Mask) -> "LowRank":
         return self._keep(mask, 1)
 
-    def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
-        return self._keep(~mask, 0)._given(self.restrict(mask), x)
+    def masked_schur_complement(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        shift, rest = self._keep(~mask, 0)._given(self.masked_submatrix(mask), x)
+        # These rows are zero already. Selecting that stops the NaN in their `stddev`'s slope.
+        return shift, rest.zero_rows(mask)
 
     def _given(self, other: "LowRank", x: Vector) -> tuple[Vector, Structure]:
         """Rows depend on one another only through the r latent variables that U multiplies."""
-        mean, root = other.factor_out().latent(x)
+        mean, root = other.factorization().latent(x)
         return matvec(self.factor, mean), self.unchecked(self.diag, matmul(self.factor, root))
 
     def minimize(self, given: Index, rest: Index, x: Vector) -> tuple[Vector, Structure]:
-        block = self.block(rest, given)
-        return -block.factor_out().solve_loaded(matvec(given.take(self.factor, -2).mT, x)), block
+        block = self.submatrix(rest, given)
+        return -block.factorization().solve_loaded(matvec(given.take(self.factor, -2).mT, x)), block
 
-    def minimize_masked(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
-        block = self.restrict(~mask)
-        return -block.factor_out().solve_loaded(matvec(self.factor.mT, x)), block
+    def masked_minimize(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        block = self.masked_submatrix(~mask)
+        return -block.factorization().solve_loaded(matvec(self.factor.mT, x)), block
 
-    def scaled(self, factor: Scalar) -> Self:
-        factor = factor[..., None]
-        return self.unchecked(self.diag * factor**2, self.factor * factor[..., None])
+    def scaled(self, multiple: Scalar, root: Scalar) -> Self:
+        return self.unchecked(self.diag * multiple[..., None], self.factor * root[..., None, None])
 
     def plus_diagonal(self, diag: Vector) -> Structure:
         return self.unchecked(self.diag + diag, self.factor)
 
-    def inverse_plus_diagonal(self, diag: Vector) -> Structure:
-        """With F = (I + E D)^-1, it is the inverse of F D + F U (I + U^T E F U)^-1 U^T F."""
+    def tilted(self, diag: Vector) -> tuple["LowRank", Scalar]:
+        """With F = (I + E D)^-1, the matrix is F D + F U (I + U^T E F U)^-1 U^T F."""
         # Scaling the fraction keeps E D in range.
         scale = 1 / jnp.maximum(lax.stop_gradient(self.diag), 1)
         divisor = scale + diag * (scale * self.diag)
@@ -167,14 +221,68 @@ class LowRank(Structure):
         factor = matmul(self.factor, whitener.mT)
         lower = cholesky(gram(whitener) + scatter_matrix(factor, weights), symmetric=True)
         factor = quotient(scale, divisor)[..., None] * matmul(factor, invert_lower(lower).mT)
-        return self.unchecked(quotient(scale * self.diag, divisor), factor).inverse()
+        latent = TriangularFactor(lower).logdet() - TriangularFactor(whitener).logdet()
+        logdet = total(log_ratio(divisor, scale)) + latent
+        return self.unchecked(quotient(scale * self.diag, divisor), factor), logdet
 
-    def plus_gram(self, vectors: Matrix) -> Structure:
+    def gain(self, diag: Vector, x: Vector) -> Vector:
+        solved, latent = LowRankFactor(self.diag + diag, self.factor).regress(x[..., None])
+        return self.diag * solved[..., 0] + matvec(self.factor, latent[..., 0])
+
+    def updated(self, vectors: Matrix) -> Structure:
         return self.unchecked(self.diag, beside(self.factor, vectors))
 
-    def minus_gram(self, vectors: Matrix) -> Structure:
-        return Dense.unchecked(self.to_dense()).minus_gram(vectors)
+    def compressed(self, rank: int) -> "LowRank":
+        if rank >= self.factor.shape[-1]:
+            return self
+        diag = jnp.where(self.diag == 0, negligible_variance(self.diagonal()), self.diag)
+        whitened = (self.factor * lax.rsqrt(diag)[..., None]).mT
+        turned = matmul(self.factor, leading_basis(whitened, rank))
+        return self.unchecked(self.diag + squared_norm(turned[..., rank:]), turned[..., :rank])
+
+    def exact_rows(self) -> Mask:
+        return self.diag == 0
+
+    def is_definite(self) -> Bool[Array, "..."]:
+        is_finite = jnp.isfinite(self.diagonal()).all(-1)
+
+        def with_zeros() -> Array:
+            # Rows with nothing on the diagonal must be independent in the factor.
+            is_bare = (self.diag == 0).astype(self.dtype)
+            rows = Rows(is_bare, min(self.factor.shape[-2:]))
+            flags = rows.take(is_bare[..., None])
+            root = beside(flags * rows.take(self.factor), (1 - flags) * eye_like(flags))
+            are_few = (self.diag <= 0).sum(-1) == flags.sum((-2, -1))
+            return are_few & is_finite & has_full_rank(lower_root(root))
+
+        return shortcut(self.diag > 0, lambda: is_finite, with_zeros)
 
     def defects(self, semidefinite: bool) -> Defects:
         message = "has a negative entry in `diag`. Pass variances, such as `softplus(raw)`"
         return {message: (self.diag < 0).any(-1)}
+
+    def unconstrained(self) -> Self:
+        stddev = jnp.sqrt(self.diag)
+        return self.unchecked(inverse_squareplus(stddev), self.factor / self._row_scales(stddev))
+
+    def constrained(self) -> Self:
+        stddev = squareplus(self.diag)
+        return self.unchecked(stddev**2, self._row_scales(stddev) * self.factor)
+
+    def _row_scales(self, stddev: Vector) -> Array | float:
+        """The scale of each row of the factor, or 1 if it is shared by diagonals that differ."""
+        rows = self.factor.shape[:-1]
+        return stddev[..., None] if np.broadcast_shapes(stddev.shape, rows) == rows else 1.0
+
+    def zero_stretch(self) -> PyTree:
+        return jnp.zeros_like(self.diag), zero_shift(self.factor, self)
+
+    def stretched(self, stretch: PyTree) -> Self:
+        diag = self.diag * squareplus(stretch[0]) ** 2
+        return self.unchecked(diag, shifted_by(self.factor, self, stretch[1]))
+
+    def free_columns(self) -> Matrix:
+        return self.factor
+
+
+late.LowRank = LowRank

@@ -17,7 +17,6 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from gaussjax.linalg.arrays import (
-    Matrix,
     Scalar,
     Square,
     Vector,
@@ -27,7 +26,6 @@ from gaussjax.linalg.arrays import (
     eye_like,
     gram,
     inner,
-    matmul,
     row_products,
     safe_sqrt,
     squared_norm,
@@ -37,6 +35,7 @@ from gaussjax.linalg.arrays import (
 from gaussjax.linalg.memory import computed_once, rounded_once
 from gaussjax.linalg.orthogonal import conditional_root
 from gaussjax.linalg.primitive import shortcut, with_batch_of
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.selection import Rows, longest_rows, pivot_rows
 from gaussjax.linalg.sums import basis_of_sum, capacitance_root, root_of_sum
@@ -112,7 +111,7 @@ class LowRankFactor(Factor):
         z = solve_lower(self._g, scores + matmul(self._sharp_basis.mT, surprise), transpose=True)
         return z, solve_lower(self._m, surprise, transpose=True)
 
-    def _regress(self, given: Matrix, is_offset: bool = False) -> Pair:
+    def regress(self, given: Matrix, is_offset: bool = False) -> Pair:
         """The y and z that solve D y + U z = x and U^T y - z = offset, of which one is `given`.
 
         Given x, y = A^-1 x and z = E[z given x]. Tangents get the same two rounds.
@@ -144,7 +143,7 @@ class LowRankFactor(Factor):
 
     def solve_loaded(self, z: Vector) -> Vector:
         """A^-1 U z. The rounding of U z would lie where A^-1 is large."""
-        return self._regress(z[..., None], is_offset=True)[0][..., 0]
+        return self.regress(z[..., None], is_offset=True)[0][..., 0]
 
     def latent(self, x: Vector) -> tuple[Vector, Square]:
         """The mean of z given x, and a root of its covariance."""
@@ -153,9 +152,9 @@ class LowRankFactor(Factor):
         joint = conditional_root(beside(self._b, noise), identity).joined()
         rest = Remainder.of_variances(self._sharp_diag).add_to(joint, regular=count)
         root = solve_lower(self._g, rest[..., count:, count:], transpose=True)
-        return self._regress(x[..., None])[1][..., 0], root
+        return self.regress(x[..., None])[1][..., 0], root
 
-    def apply(self, columns: Matrix, transpose: bool = False) -> Matrix:
+    def dot(self, columns: Matrix, transpose: bool = False) -> Matrix:
         sharp, links = self._sharp.take(columns), self._b + self._sharp_factor
         stddev, columns_t = jnp.sqrt(self._plain_diag)[..., None, :], transposed(columns)
         if transpose:
@@ -190,14 +189,16 @@ class LowRankFactor(Factor):
         sharp = solve_lower(self._m, sharp, transpose=True)
         return self._sharp.put(sharp, (self._weights_t * plain_t).mT)
 
-    def inverse_multiply(self, columns: Matrix) -> Matrix:
-        return self._regress(columns)[0]
+    def inverse_matmat(self, columns: Matrix) -> Matrix:
+        return self.regress(columns)[0]
 
     def quick_trace_of_difference(self, a: Matrix, b: Matrix) -> tuple[Scalar, Scalar]:
         # Woodbury's identity, with a quarter of the products that whitening takes.
         (a_t, b_t), (a, b) = map(transposed, (a, b)), map(self._sharp.take, (a, b))
         weighted_t = self._weights_t * (a_t - b_t), self._weights_t * (a_t + b_t)
-        scores, surprises = zip(*map(self._fit, weighted_t, (a - b, a + b)), strict=True)
+        scores, surprises = zip(
+            self._fit(weighted_t[0], a - b), self._fit(weighted_t[1], a + b), strict=True
+        )
         weighted, lengths = inner(*weighted_t), (inner(x, x) for x in lax.stop_gradient(scores))
         size = jnp.abs(weighted) + math.prod(map(jnp.sqrt, lengths))
         return weighted - inner(*scores) + inner(*surprises), size

@@ -2,21 +2,24 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from gaussjax.containers import to_array
-from gaussjax.inputs import is_traced
+from gaussjax.core.containers import to_array
+from gaussjax.core.known import is_traced
+from gaussjax.core.layout import Shape
+from gaussjax.core.promotion import standard_promotion
 from gaussjax.linalg.arrays import Vector, nan_unless
-from gaussjax.promotion import standard_promotion
+from gaussjax.linalg.product import Matrix
 
 # An int, a slice, a sequence of ints, or an integer array, which may be traced.
 Indices = Any
-Tree = TypeVar("Tree")
 
 
 # JAX flattens a dataclass without calling Python, which a small `condition` notices.
@@ -27,15 +30,26 @@ class Index:
 
     array: Int[Array | np.ndarray, " k"] | None
     run: range | None = dataclasses.field(default=None, metadata={"static": True})
+    # If these are all coordinates but one run, in order, that run.
+    gap: range | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, positions: np.ndarray) -> "Index":
-        """The index of known positions."""
-        start = int(positions[0]) if positions.size else 0
-        if (np.diff(positions) == 1).all():
+    def of(cls, positions: np.ndarray, dim: int) -> "Index":
+        """The index of known positions among `dim`."""
+        start, steps = int(positions[0]) if positions.size else 0, np.diff(positions)
+        if (steps == 1).all():
             return cls(None, range(start, start + positions.size))
+        (jumps,), gap = np.nonzero(steps != 1), None
+        if len(jumps) == 1 and start == 0 and positions[-1] == dim - 1:
+            gap = range(int(jumps[0]) + 1, int(positions[jumps[0] + 1]))
         # This is cached, and a JAX array would carry the mesh of its first use into later ones.
-        return cls(positions.astype(np.int32))
+        return cls(positions.astype(np.int32), gap=gap)
+
+    def known(self) -> np.ndarray | None:
+        """The ascending positions of a run or of all but one, which are known while tracing."""
+        if self.gap is not None:
+            return np.delete(np.arange(self.size + len(self.gap)), self.gap)
+        return None if self.run is None else np.arange(self.run.start, self.run.stop)
 
     @property
     def size(self) -> int:
@@ -70,11 +84,20 @@ class Partition:
     rest: Index
     is_valid: Bool[Array, ""] | None = None
 
-    def guard(self, result: Tree) -> Tree:
+    def guard[Tree](self, result: Tree) -> Tree:
         """`result`, with NaN throughout if traced indices were repeated or out of range."""
         if self.is_valid is None:
             return result
         return jax.tree.map(functools.partial(nan_unless, self.is_valid), result)
+
+
+def columnwise[Tree](
+    function: Callable[[Vector], tuple[Vector, Tree]], columns: Matrix, batch_shape: Shape
+) -> tuple[Matrix, Tree]:
+    """`function` of each column, as one more batch axis of a matrix that has `batch_shape`."""
+    columns = lax.broadcast_to_rank(columns, max(columns.ndim, len(batch_shape) + 2))
+    results, shared = function(jnp.moveaxis(columns, -1, 0))
+    return jnp.moveaxis(results, 0, -1), shared
 
 
 def partition_of(indices: Indices, dim: int) -> Partition:
@@ -140,7 +163,7 @@ def _known(positions: np.ndarray, dim: int) -> Partition:
             f"`indices` must be distinct, but coordinate {counts.argmax()} is repeated. "
             "List each coordinate once."
         )
-    return Partition(Index.of(positions), Index.of(np.flatnonzero(counts == 0)))
+    return Partition(Index.of(positions, dim), Index.of(np.flatnonzero(counts == 0), dim))
 
 
 @standard_promotion()

@@ -1,172 +1,126 @@
-"""What every kind of matrix offers to users, and what it must supply to the Gaussians."""
+"""What every kind of matrix offers to users. `protocol` has what it supplies to the Gaussians."""
 
-import abc
-from typing import Any, Self
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from gaussjax.inputs import Values, as_vectors, broadcast_batches, check_matrix, compiled
-from gaussjax.linalg.arrays import Mask, Matrix, Scalar, Vector, squared_norm
-from gaussjax.linalg.remainder import Remainder
-from gaussjax.module import Batched
-from gaussjax.structures.factor import Expansion, Factor
-from gaussjax.structures.partition import Index
+from gaussjax.core.calls import compiled, method
+from gaussjax.core.containers import to_array
+from gaussjax.core.inputs import Values, float_arrays
+from gaussjax.core.known import are_known
+from gaussjax.core.shapes import as_size, as_vectors, broadcast_batches, check_array, check_matrix
+from gaussjax.linalg.arrays import nan_unless, safe_sqrt
+from gaussjax.linalg.kinks import no_derivative
+from gaussjax.structures.protocol import Protocol
 
-# Each message, if its flag is set, says what is wrong with a batch element and how to mend it.
-Defects = dict[str, Bool[Array, "..."]]
 
+class Structure(Protocol):
+    """A batch of symmetric d x d matrices A.
 
-class Structure(Batched):
-    """A batch of symmetric d x d matrices A."""
+    A subclass needs only `event_ndims`, `dim` and `to_dense`. All else has a dense default.
+    """
 
-    @property
-    @abc.abstractmethod
-    def dim(self) -> int:
-        """The number of rows, d."""
-
-    @abc.abstractmethod
-    def to_dense(self) -> Float[Array, "... d d"]:
-        """A as an array."""
-
-    @abc.abstractmethod
-    def diagonal(self) -> Float[Array, "... d"]:
-        """The diagonal of A."""
-
-    @abc.abstractmethod
-    def inverse(self) -> "Structure":
-        """A^-1, with nothing computed. Inverting twice gives this matrix back."""
+    # NumPy then leaves its operators to this class's.
+    __array_ufunc__ = None
 
     @compiled()
     def logdet(self) -> Float[Array, "..."]:
         """log det A, for positive definite A."""
-        return jnp.broadcast_to(self.factor_out().logdet(), self.batch_shape)
+        return jnp.broadcast_to(self.factorization().logdet(), self.batch_shape)
 
     @compiled()
     def matvec(self, x: Values) -> Float[Array, "... d"]:
         """A x."""
-        return self.multiply(as_vectors("x", x, self.dim, self.batch_shape)[..., None])[..., 0]
+        return self.matmat(as_vectors("x", x, self.dim, self.batch_shape)[..., None])[..., 0]
 
     @compiled()
     def solve(self, x: Values) -> Float[Array, "... d"]:
         """A^-1 x, for positive definite A."""
         x = as_vectors("x", x, self.dim, self.batch_shape)
-        return self.factor_out().inverse_multiply(x[..., None])[..., 0]
+        return self.factorization().inverse_matmat(x[..., None])[..., 0]
 
     @compiled()
     def add_diagonal(self, diag: Values) -> "Structure":
         """A + diag(`diag`); a scalar adds that multiple of the identity."""
-        return self.plus_diagonal(as_vectors("diag", diag, self.dim, self.batch_shape))
+        entries = as_vectors("diag", diag, self.dim, self.batch_shape)
+        return self.plus_diagonal(entries) if diag.ndim else self.shifted(diag)
 
     @compiled("downdate")
     def rank_update(self, vectors: Values, downdate: bool = False) -> "Structure":
         """A + V V^T, or A - V V^T, for `vectors` V of shape (..., d, k)."""
-        check_matrix("vectors", vectors, rows=self.dim)
-        broadcast_batches(self=self.batch_shape, vectors=vectors.shape[:-2])
-        return self.minus_gram(vectors) if downdate else self.plus_gram(vectors)
+        self._check_columns("vectors", vectors)
+        return self.downdated(vectors) if downdate else self.updated(vectors)
+
+    @compiled("rank")
+    def compress(self, rank: int) -> "Structure":
+        """Keeps the `rank` strongest directions, and moves the rest onto the diagonal. O(d r^2).
+
+        Strength is measured after whitening by the diagonal. An inverse or a posterior compresses
+        its precision's term, so that what was observed stays known.
+        """
+        return self.compressed(as_size("rank", rank))
+
+    @method
+    def __mul__(self, multiple: Values) -> "Structure":
+        """c A, of the same kind, for a non-negative c or a batch of them."""
+        check_array("multiple", multiple)
+        if are_known(multiple) and (np.asarray(to_array("multiple", multiple)) < 0).any():
+            raise ValueError(
+                "`multiple` must not be negative. For an indefinite matrix, use "
+                "`Dense(multiple * matrix.to_dense())`."
+            )
+        return self._times(multiple)
+
+    __rmul__ = __mul__
+
+    @compiled()
+    def __add__(self, other: "Structure") -> "Structure":
+        """A + B, in the cheapest structure that holds it."""
+        if not isinstance(other, Structure):
+            raise TypeError(
+                "Only a structure can be added to a structure. Wrap an array in `Dense` or "
+                "`Diagonal`, and add a multiple of the identity with `add_diagonal`."
+            )
+        if other.dim != self.dim:
+            raise ValueError(f"`other` must have dimension {self.dim}, got {other.dim}.")
+        broadcast_batches(self=self.batch_shape, other=other.batch_shape)
+        return self.plus(other)
+
+    __radd__ = __add__
+
+    @compiled()
+    def __matmul__(self, x: Values) -> Array:
+        """A x for one vector, or A X for matrices (..., d, k), as for arrays."""
+        if x.ndim == 1:
+            return self.matvec(x)
+        self._check_columns("x", x)
+        return self.matmat(x)
+
+    @compiled()
+    def __rmatmul__(self, x: Values) -> Array:
+        """x A, or X A for matrices (..., k, d)."""
+        return self @ x if x.ndim < 2 else (self @ x.mT).mT
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """A, for `np.asarray`."""
         return np.array(self.to_dense(), dtype, copy=copy)
 
-    # The rest is for the library's own use: arguments are clean, and nothing is checked.
+    def __check_init__(self) -> None:
+        # A subclass with no constructor of its own takes lists and integers too.
+        given = {name: getattr(self, name) for name in self.event_ndims}
+        if not all(isinstance(value, jax.Array) for value in given.values()):
+            vars(self).update(zip(given, float_arrays(**given), strict=True))
 
-    @abc.abstractmethod
-    def multiply(self, columns: Matrix) -> Matrix:
-        """A X."""
+    @compiled()
+    def _times(self, multiple: Values) -> "Structure":
+        broadcast_batches(self=self.batch_shape, multiple=multiple.shape)
+        multiple = nan_unless(multiple >= 0, multiple)
+        # A root has no slope at zero.
+        return self.scaled(multiple, safe_sqrt(multiple) + no_derivative(multiple == 0, multiple))
 
-    @abc.abstractmethod
-    def factor_out(self) -> Factor:
-        """A square root of a definite A."""
-
-    @abc.abstractmethod
-    def explicit_inverse(self) -> "Structure":
-        """A^-1, computed. The first event axis of each of its leaves runs over the rows."""
-
-    @abc.abstractmethod
-    def block(self, index: Index, others: Index) -> "Structure":
-        """The principal block A[index, index], of the same kind; `others` is the complement."""
-
-    @abc.abstractmethod
-    def eliminate(
-        self, given: Index, rest: Index, x: Vector, semidefinite: bool
-    ) -> tuple[Vector, "Structure"]:
-        """A_rg A_gg^-1 x, and the Schur complement A_rr - A_rg A_gg^-1 A_gr of the same kind.
-
-        If A is `semidefinite`, rounding must not make the complement less so.
-        """
-
-    @abc.abstractmethod
-    def restrict(self, mask: Mask) -> "Structure":
-        """The block under `mask`, continued by the identity to full size."""
-
-    @abc.abstractmethod
-    def eliminate_masked(self, mask: Mask, x: Vector) -> tuple[Vector, "Structure"]:
-        """`eliminate` at full size, for a semidefinite A and an x that is zero outside `mask`.
-
-        The complement has zero rows under `mask`, and the vector's entries there mean nothing.
-        """
-
-    @abc.abstractmethod
-    def scaled(self, factor: Scalar) -> Self:
-        """`factor`^2 A."""
-
-    @abc.abstractmethod
-    def plus_diagonal(self, diag: Vector) -> "Structure":
-        """A + diag(d)."""
-
-    @abc.abstractmethod
-    def plus_gram(self, vectors: Matrix) -> "Structure":
-        """A + V V^T."""
-
-    @abc.abstractmethod
-    def minus_gram(self, vectors: Matrix) -> "Structure":
-        """A - V V^T."""
-
-    @abc.abstractmethod
-    def defects(self, semidefinite: bool) -> Defects:
-        """What, besides entries that are not finite, can make this matrix invalid."""
-
-    @property
-    def root_width(self) -> int:
-        """The number of columns of the root in `root_multiply`."""
-        return self.dim
-
-    def root_multiply(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        """R X or R^T X, for a root R R^T = A that exists when A is singular too."""
-        return self.factor_out().apply(columns, transpose)
-
-    def root(self) -> Matrix:
-        """The root in `root_multiply`, as an array."""
-        return self.root_multiply(jnp.eye(self.root_width, dtype=self.dtype))
-
-    def inverse_plus_diagonal(self, diag: Vector) -> "Structure":
-        """A^-1 + diag(d)."""
-        return self.explicit_inverse().plus_diagonal(diag)
-
-    def expansion(self) -> Expansion:
-        """A as a diagonal and low-rank terms, if it is of that kind."""
-        raise NotImplementedError
-
-    def remainder(self) -> Remainder:
-        """What the root in `root_multiply` leaves out of the derivative."""
-        return Remainder()
-
-    def quadratic(self, x: Vector) -> Scalar:
-        """x^T A x. As a sum of squares, it keeps its digits along directions where A is small."""
-        return squared_norm(self.root_multiply(x[..., None], transpose=True)[..., 0])
-
-    def checked(self) -> Self:
-        """A covariance with NaN for a negative variance, which a sum could hide."""
-        return self
-
-    def minimize(self, given: Index, rest: Index, x: Vector) -> tuple[Vector, "Structure"]:
-        """-A_rr^-1 A_rg x, the rest of the v with v[given] = x and least v^T A v; and A_rr."""
-        block = self.block(rest, given)
-        return -block.solve(rest.take(self.matvec(given.embed(x, self.dim)))), block
-
-    def minimize_masked(self, mask: Mask, x: Vector) -> tuple[Vector, "Structure"]:
-        """`minimize` at full size, for an x that is zero outside `mask`."""
-        block = self.restrict(~mask)
-        return -block.solve(jnp.where(mask, 0, self.matvec(x))), block
+    def _check_columns(self, name: str, x: Array) -> None:
+        check_matrix(name, x, rows=self.dim)
+        broadcast_batches(**{"self": self.batch_shape, name: x.shape[:-2]})

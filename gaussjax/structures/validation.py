@@ -1,4 +1,4 @@
-"""Checking the values in a module: finite, symmetric and, for a covariance, semidefinite."""
+"""Reading a matrix argument, and checking that it is finite, symmetric and semidefinite."""
 
 import dataclasses
 import functools
@@ -9,9 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from gaussjax.inputs import are_known, compiled, keeping_known
-from gaussjax.module import Batched
-from gaussjax.promotion import standard_promotion
+from gaussjax.core.calls import compiled
+from gaussjax.core.known import are_known, keeping_known
+from gaussjax.core.module import Batched
+from gaussjax.core.promotion import standard_promotion
+from gaussjax.core.shapes import check_square
+from gaussjax.structures.dense import Dense
+from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.structure import Structure
 
 
@@ -65,3 +69,31 @@ def _defects(module: Validated) -> list[tuple[str, Bool[Array, "..."]]]:
         else:
             found.append((message, not_finite(value, module.event_ndims[name])))
     return found
+
+
+def as_structure(name: str, value: Structure | Array, dim: int | None) -> Structure:
+    """A scalar as that multiple of the identity, and an array of two or more axes as `Dense`."""
+    if not isinstance(value, Structure):
+        if not hasattr(value, "ndim"):
+            got = "None" if value is None else type(value).__name__
+            raise ValueError(
+                f"`{name}` must be a matrix, a scalar or a structure, got {got}. For a Gaussian's "
+                "matrix, pass its `covariance` or `precision`."
+            )
+        if value.ndim == 0:
+            with keeping_known(value):
+                return Diagonal.unchecked(jnp.broadcast_to(value, (1 if dim is None else dim,)))
+        if value.ndim == 1:
+            raise ValueError(
+                f"`{name}` must be a matrix, a scalar or a structure, got a vector of shape "
+                f"{value.shape}. For a diagonal, pass `Diagonal(variances)` or "
+                "`Diagonal.from_stddev(stddevs)`."
+            )
+        check_square(name, value)
+        value = Dense.unchecked(value)
+    if dim not in (None, value.dim):
+        raise ValueError(
+            f"`{name}` must be {dim} x {dim} to match the other arguments, got {value.dim} x "
+            f"{value.dim}. Coordinates go on the last axes, and batch axes before them."
+        )
+    return value

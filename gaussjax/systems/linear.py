@@ -1,47 +1,31 @@
 """p(y | x) = N(A x + b, noise), and what it makes of a prior on x."""
 
+import functools
 from typing import ClassVar, final
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gaussjax.gaussians.bayes import observe
-from gaussjax.gaussians.evidence import Evidence, condition_on, from_conditional
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values, floats
+from gaussjax.core.known import keeping_known
+from gaussjax.core.shapes import as_mask, as_vectors, broadcast_batches, check_array, check_matrix
+from gaussjax.gaussians.bayes.evidence import Evidence
+from gaussjax.gaussians.bayes.joint_root import condition_on, from_conditional
+from gaussjax.gaussians.bayes.rule import observe
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian, Update, check_gaussian
 from gaussjax.gaussians.potential import Potential, update_natural
-from gaussjax.inputs import (
-    Values,
-    as_mask,
-    as_vectors,
-    broadcast_batches,
-    check_array,
-    check_matrix,
-    compiled,
-    floats,
-    keeping_known,
-)
-from gaussjax.linalg.arrays import (
-    joined,
-    lower_blocks,
-    matmul,
-    matvec,
-)
+from gaussjax.linalg.arrays import joined, lower_blocks, matvec
 from gaussjax.linalg.orthogonal import root_of_gram
+from gaussjax.linalg.product import matmul
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.conversion import (
-    as_diagonal,
-    as_structure,
-    complete_root,
-    congruence,
-    factorized,
-)
-from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.conversion import congruence, factorized
 from gaussjax.structures.low_rank import LowRank
-from gaussjax.structures.partition import Indices, Partition, partition_of
+from gaussjax.structures.partition import Indices, Partition, columnwise, partition_of
 from gaussjax.structures.structure import Structure
-from gaussjax.structures.validation import Validated
+from gaussjax.structures.validation import Validated, as_structure
 
 # A likelihood keeps up to this many rows for each unknown as they are.
 _MOST_ROWS_KEPT = 4
@@ -104,12 +88,7 @@ class LinearGaussian(Validated):
     def marginal(self, prior: Gaussian) -> MomentGaussian:
         """p(y) = N(A m + b, A S A^T + noise). It is `LowRank` for tall A and diagonal noise."""
         prior = self._moments(prior)
-        k, d = self.matrix.shape[-2:]
-        noise = as_diagonal(self.noise) or self.noise
-        if k > d and isinstance(noise, Diagonal | LowRank):
-            covariance = noise.plus_gram(matmul(self.matrix, complete_root(prior.covariance)))
-        else:
-            covariance = congruence(prior.covariance, self.matrix, noise)
+        covariance = congruence(prior.covariance, self.matrix, self.noise)
         return MomentGaussian.unchecked(self(prior.mean).mean, covariance)
 
     @compiled()
@@ -197,10 +176,9 @@ def _from_joint(gaussian: Gaussian, partition: Partition) -> LinearGaussian:
     chosen, rest = partition.chosen, partition.rest
     covariance = gaussian.covariance
     # Column j of A is the shift that a unit change in coordinate j causes.
+    regress = functools.partial(covariance.schur_complement, chosen, rest, semidefinite=True)
     units = jnp.eye(chosen.size, dtype=gaussian.dtype)
-    units = units.reshape(chosen.size, *[1] * len(covariance.batch_shape), chosen.size)
-    shifts, noise = covariance.eliminate(chosen, rest, units, semidefinite=True)
-    matrix = jnp.moveaxis(shifts, 0, -1)
+    matrix, noise = columnwise(regress, units, covariance.batch_shape)
     if isinstance(gaussian, NaturalGaussian):
         # The conditional exists even if the joint has no mean.
         offset = noise.matvec(rest.take(gaussian.shift))

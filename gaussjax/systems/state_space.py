@@ -8,22 +8,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from gaussjax.core.calls import compiled
+from gaussjax.core.inputs import Values, floats
+from gaussjax.core.module import Batched
+from gaussjax.core.shapes import as_mask, broadcast_batches, check_array
 from gaussjax.gaussians.forms import MomentGaussian
 from gaussjax.gaussians.gaussian import Gaussian, check_gaussian
-from gaussjax.inputs import Values, as_mask, broadcast_batches, check_array, compiled, floats
 from gaussjax.linalg.arrays import Scalar
 from gaussjax.linalg.sampling import standard_normal
-from gaussjax.module import Batched
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.diagonal import Diagonal
-from gaussjax.systems import posterior
-from gaussjax.systems.chain import Chain, build_chain, with_time_axis
-from gaussjax.systems.likelihood import log_likelihood, with_score
+from gaussjax.systems.kalman import posterior
+from gaussjax.systems.kalman.chain import Chain, build_chain, with_time_axis
+from gaussjax.systems.kalman.likelihood import log_likelihood, with_score
+from gaussjax.systems.kalman.means import defect
+from gaussjax.systems.kalman.narrowing import refusing_drowned_data
+from gaussjax.systems.kalman.recursions import Series, delayed, lasting, linear_recursion
+from gaussjax.systems.kalman.sequential import SHORT_MEMORY
 from gaussjax.systems.linear import LinearGaussian
-from gaussjax.systems.means import defect
-from gaussjax.systems.narrowing import refusing_drowned_data
-from gaussjax.systems.recursions import Series, delayed, lasting, linear_recursion
-from gaussjax.systems.sequential import SHORT_MEMORY
 
 
 class Filtered(NamedTuple):

@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import eval_jaxpr
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Jaxpr, Literal
 
-from gaussjax.inputs import is_traced
+from gaussjax.core.known import is_traced
 
 # Marks of what a program's text refers to but does not hold: Python functions, hoisted constants.
 _OUTSIDE_THE_TEXT = "callback", "jax.const"
@@ -71,7 +71,7 @@ def _settings(step: Any) -> Hashable:
 
 def _setting(value: Any) -> Hashable:
     """The body of a loop or a branch is a new object in each trace, and counts by its steps."""
-    if isinstance(value, Jaxpr | ClosedJaxpr):
+    if isinstance(value, Jaxpr):
         constants = tuple(map(_contents, getattr(value, "consts", ())))
         return _steps(getattr(value, "jaxpr", value)), constants
     return tuple(map(_setting, value)) if type(value) is tuple else value

@@ -13,12 +13,11 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
-from gaussjax.inputs import is_traced
+from gaussjax.core.known import is_traced
+from gaussjax.core.promotion import standard_promotion, under_present_promotion
 from gaussjax.linalg.arrays import nan_unless
-from gaussjax.promotion import standard_promotion, under_present_promotion
-from gaussjax.structures.low_rank import LowRank
+from gaussjax.structures.structure import Structure
 from gaussjax.training.adam import DecayingAdam
-from gaussjax.training.coordinates import is_stored
 from gaussjax.training.fingerprint import fingerprint
 from gaussjax.training.lbfgs import RestartedLBFGS
 from gaussjax.training.methods import Given, Method, select
@@ -234,11 +233,15 @@ def _check_arguments(loss: Any, optimizer: Any, steps: Any, key: Any) -> None:
 
 def _check_factors(params: PyTree) -> Array | bool:
     """Whether a gradient can part the columns of every low-rank factor. Raises if known not to."""
+
+    def columns(node: Any) -> Array | None:
+        return node.free_columns() if isinstance(node, Structure) else None
+
     is_movable = True
-    for path, node in jax.tree.leaves_with_path(params, is_leaf=is_stored):
-        if not isinstance(node, LowRank) or node.factor.size == 0:
+    for path, node in jax.tree.leaves_with_path(params, lambda node: columns(node) is not None):
+        if (factor := columns(node)) is None or factor.size == 0:
             continue
-        factor = node.factor if is_traced(node.factor) else np.asarray(node.factor)
+        factor = factor if is_traced(factor) else np.asarray(factor)
         is_stuck = (factor == 0).all(-2).any()
         for j in range(1, factor.shape[-1]):
             is_stuck |= (factor[..., :j] == factor[..., j, None]).all(-2).any()

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PyTree
 
-from gaussjax.module import Batched
+from gaussjax.core.module import Batched
 from gaussjax.training.unconstrain import Builder, flattened
 
 Value = Float[Array, ""]

@@ -7,39 +7,25 @@ does not depend on the units of the coordinates.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gaussjax.core.inputs import Values, floats
+from gaussjax.core.known import is_traced
+from gaussjax.core.promotion import standard_promotion
 from gaussjax.gaussians.forms import MomentGaussian, NaturalGaussian
 from gaussjax.gaussians.gaussian import Gaussian
-from gaussjax.inputs import Values, floats, is_traced
-from gaussjax.linalg.arrays import (
-    Scalar,
-    Square,
-    Vector,
-    diagonal,
-    eps,
-    eye_like,
-    gram,
-    matmul,
-    symmetric_part,
-)
+from gaussjax.linalg.arrays import Scalar, Square, Vector, diagonal, eps, eye_like
+from gaussjax.linalg.product import matmul
 from gaussjax.linalg.triangular import cholesky
-from gaussjax.promotion import standard_promotion
 from gaussjax.structures.cholesky import Cholesky
-from gaussjax.structures.dense import Dense
-from gaussjax.structures.diagonal import Diagonal
-from gaussjax.structures.inverse import Inverse
 from gaussjax.structures.structure import Structure
-from gaussjax.training.coordinates import margin
 from gaussjax.training.parameters import scalar_loss
 from gaussjax.training.unconstrain import to_free
-
-G = TypeVar("G", bound=Gaussian)
 
 # A pivot of M within this many roundings of zero may truly be zero.
 _ROUNDINGS = 4
@@ -47,7 +33,7 @@ _ROUNDINGS = 4
 _SLACK = 0.9
 
 
-def natural_gradient_step(
+def natural_gradient_step[G: Gaussian](
     loss: Callable[[G], Any], gaussian: G, step_size: Values
 ) -> tuple[G, Float[Array, ""]]:
     """One natural gradient step on `loss(gaussian)`: the new Gaussian, and the loss before it.
@@ -69,10 +55,11 @@ def _read_arguments(gaussian: Any, step_size: Values) -> tuple[Any, Array]:
         raise ValueError(
             f"`gaussian` must be a Gaussian, got {type(gaussian).__name__}. Use `fit` for a tree."
         )
-    if not isinstance(_stored(gaussian), Dense | Cholesky | Diagonal):
+    if not (_is_diagonal(_stored(gaussian)) or _stored(gaussian).holds_any_matrix):
         raise ValueError(
             "`gaussian` must hold `Dense`, `Cholesky` or `Diagonal`, since a natural gradient step "
-            "does not keep a low rank. Pass `gaussian.factorize()`, or use `fit`."
+            "does not keep another structure, such as a low rank. Pass `gaussian.factorize()`, or "
+            "use `fit`."
         )
     if not is_traced(step_size):
         known = np.asarray(step_size)
@@ -88,15 +75,15 @@ def _read_arguments(gaussian: Any, step_size: Values) -> tuple[Any, Array]:
 
 def _stored(gaussian: Gaussian) -> Any:
     """Whichever of the covariance and the precision is held as arrays."""
-    return gaussian.precision if isinstance(gaussian.covariance, Inverse) else gaussian.covariance
+    return gaussian.precision if gaussian.covariance.holds_inverse else gaussian.covariance
 
 
-def _lower(matrix: Dense | Cholesky) -> Square:
-    return matrix.root() if isinstance(matrix, Cholesky) else cholesky(matrix.matrix)
+def _is_diagonal(matrix: Structure) -> bool:
+    return matrix.inverts_cheaply and matrix.as_diagonal() is matrix
 
 
 def _like(gaussian: Gaussian, mean: Vector, stored: Structure) -> Any:
-    covariance = stored.inverse() if isinstance(gaussian.covariance, Inverse) else stored
+    covariance = stored.inverse() if gaussian.covariance.holds_inverse else stored
     moments = MomentGaussian.unchecked(mean, covariance)
     return moments.to_natural() if isinstance(gaussian, NaturalGaussian) else moments
 
@@ -112,35 +99,37 @@ def _origin(gaussian: Gaussian) -> tuple[Vector, Array]:
 def _nudged(gaussian: Gaussian, shift: Vector, stretch: Array) -> Any:
     """The Gaussian with mean m + `shift`, and stored root L (I + `stretch`)."""
     stored = _stored(gaussian)
-    if isinstance(stored, Diagonal):
-        leaf = stored.diag * (1 + stretch) ** 2
+    if _is_diagonal(stored):
+        stored = stored.unchecked(stored.diag * (1 + stretch) ** 2)
     else:
-        lower = matmul(_lower(stored), eye_like(stretch) + jnp.tril(stretch))
-        leaf = lower if isinstance(stored, Cholesky) else symmetric_part(gram(lower))
-    return _like(gaussian, gaussian.mean + shift, stored.unchecked(leaf))
+        lower = matmul(
+            jnp.tril(stored.factorization().lower), eye_like(stretch) + jnp.tril(stretch)
+        )
+        stored = stored.with_cholesky(lower)
+    return _like(gaussian, gaussian.mean + shift, stored)
 
 
 @jax.jit
 @standard_promotion()
-def _descend(gaussian: Gaussian, slope: Vector, strain: Array, step_size: Array) -> Any:
-    stored, is_precision = _stored(gaussian), isinstance(gaussian.covariance, Inverse)
+def _descend(gaussian: Gaussian, slope: Vector, pull: Array, step_size: Array) -> Any:
+    stored, is_precision = _stored(gaussian), gaussian.covariance.holds_inverse
     step_size = step_size.astype(slope.dtype)
     # Stretching the precision shrinks the covariance.
-    strain = -strain if is_precision else strain
-    if isinstance(stored, Diagonal):
-        is_safe = 1 - _floor(step_size) + step_size * strain > _ROUNDINGS * eps(strain)
-        rates = jnp.where(is_safe, step_size, -0.5 / jnp.where(is_safe, -1, strain))
-        ratio = 1 + rates * strain
+    pull = -pull if is_precision else pull
+    if _is_diagonal(stored):
+        is_safe = 1 - _floor(step_size) + step_size * pull > _ROUNDINGS * eps(pull)
+        rates = jnp.where(is_safe, step_size, -0.5 / jnp.where(is_safe, -1, pull))
+        ratio = 1 + rates * pull
         stored = stored.unchecked(stored.diag * ratio if is_precision else stored.diag / ratio)
     else:
-        curvature = strain + jnp.tril(strain, -1).mT
+        curvature = pull + jnp.tril(pull, -1).mT
         # The inverse of the factor of M in reverse order is the factor of M^-1.
         curvature = curvature if is_precision else curvature[..., ::-1, ::-1]
         rates = _safe_share(*jax.lax.stop_gradient((curvature, step_size)))[..., None] * step_size
-        root = cholesky(eye_like(strain) + rates[..., None] * curvature)
+        root = cholesky(eye_like(pull) + rates[..., None] * curvature)
         root = root if is_precision else Cholesky.of_inverse(root).lower
-        lower = matmul(_lower(stored), root)
-        stored = stored.unchecked(lower if isinstance(stored, Cholesky) else _definite_gram(lower))
+        lower = matmul(jnp.tril(stored.factorization().lower), root)
+        stored = stored.with_cholesky(lower, definite=True)
     covariance = stored.inverse() if is_precision else stored
     return _like(gaussian, gaussian.mean - covariance.matvec(rates * slope), stored)
 
@@ -166,10 +155,3 @@ def _safe_share(curvature: Square, step_size: Array) -> Scalar:
 
     start = jnp.full_like(curvature[..., 0, 0], 2)
     return jax.lax.while_loop(lambda carry: carry[1].any(), halve, (start, start > 0))[0]
-
-
-def _definite_gram(lower: Square) -> Square:
-    """L L^T, with a margin only where rounding would leave too little."""
-    matrix = symmetric_part(gram(lower))
-    is_definite = jnp.isfinite(cholesky(matrix / margin(matrix) ** 2)).all((-2, -1), keepdims=True)
-    return jnp.where(is_definite, matrix, matrix * margin(matrix) ** 2)

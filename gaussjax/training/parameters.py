@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from gaussjax.containers import is_sparse
-from gaussjax.inputs import floats
-from gaussjax.pytree import aligned
+from gaussjax.core.containers import is_sparse
+from gaussjax.core.inputs import floats
+from gaussjax.core.pytree import aligned
 
 
 def as_parameters(name: str, tree: PyTree) -> PyTree:

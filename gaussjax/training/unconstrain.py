@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from gaussjax.inputs import Shape, Values, float_arrays, is_traced
-from gaussjax.promotion import standard_promotion
-from gaussjax.pytree import Node, aligned
-from gaussjax.training.coordinates import decode, encode, is_stored, map_matrices
+from gaussjax.core.inputs import Values, float_arrays
+from gaussjax.core.known import is_traced
+from gaussjax.core.layout import Shape
+from gaussjax.core.promotion import standard_promotion
+from gaussjax.core.pytree import Node, aligned
+from gaussjax.structures.structure import Structure
 from gaussjax.training.parameters import as_parameters
 
 
@@ -101,16 +103,26 @@ def to_free(name: str, tree: PyTree) -> PyTree:
 @jax.jit
 @standard_promotion()
 def _encode(arrays: PyTree) -> tuple[PyTree, Bool[Array, ""]]:
-    free = map_matrices(encode, arrays)
+    free = _map_matrices("unconstrained", arrays)
     return free, jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(free)]).all()
+
+
+def _is_matrix(node: Any) -> bool:
+    return isinstance(node, Structure)
+
+
+def _map_matrices(method: str, tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda node: getattr(node, method)() if _is_matrix(node) else node, tree, is_leaf=_is_matrix
+    )
 
 
 def _explain(name: str, arrays: PyTree, free: PyTree) -> None:
     def is_finite(node: PyTree) -> bool:
         return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(node))
 
-    nodes = jax.tree.leaves_with_path(arrays, is_leaf=is_stored)
-    for (path, node), encoded in zip(nodes, jax.tree.leaves(free, is_stored), strict=True):
+    nodes = jax.tree.leaves_with_path(arrays, is_leaf=_is_matrix)
+    for (path, node), encoded in zip(nodes, jax.tree.leaves(free, _is_matrix), strict=True):
         label = name + jax.tree_util.keystr(path)
         if not is_finite(node):
             raise ValueError(f"`{label}` must be finite, but holds NaN or infinity.")
@@ -138,7 +150,7 @@ def _decode(build: Builder, vector: Float[Array, "... size"]) -> PyTree:
     def single(*pieces: Array) -> PyTree:
         found = iter(pieces)
         leaves = [None if shape is None else next(found).reshape(shape) for shape in build.shapes]
-        return _rebuilt(map_matrices(decode, build.outline.unflatten(leaves)))
+        return _rebuilt(_map_matrices("constrained", build.outline.unflatten(leaves)))
 
     # The caller rebuilds the tree from these leaves alone, so they must broadcast as they are.
     return aligned(functools.reduce(lambda function, _: jax.vmap(function), batch, single)(*pieces))
@@ -150,7 +162,7 @@ def _rebuilt(tree: PyTree) -> PyTree:
     def rebuild(node: Any) -> Any:
         if not isinstance(node, Node):
             return node
-        return node.unchecked(*(rebuild(getattr(node, f.name)) for f in dataclasses.fields(node)))
+        return node.unchecked(*(_rebuilt(getattr(node, f.name)) for f in dataclasses.fields(node)))
 
     return jax.tree.map(rebuild, tree, is_leaf=lambda node: isinstance(node, Node))
 

@@ -71,7 +71,7 @@ def affine(o, name):
     p = gaussian(o, dim := o.size())
     if o.maybe(0.15):
         return method(name, p, o.choose(-3.0, 0.1))
-    rows = o.size(most=dim)
+    rows = dim + o.size(most=6) if o.maybe(0.2) else o.size(most=dim)
     return method(name, p, o.matrix(rows, dim), o.vector("offset", o.numbers.units(rows)))
 
 

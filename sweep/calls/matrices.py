@@ -47,6 +47,35 @@ def _vectors(o, matrix, downdate):
     return o.array("vectors", units * o.numbers.matrix(matrix.dim, count), units)
 
 
+@covers(*of("Structure", "__mul__ __rmul__"))
+def multiples(o, name):
+    multiple = o.numbers.variances(1)[..., 0] * o.numbers.decades("vague", 2, 8, 0)
+    return method(name, o.structure(o.size()), o.scalar("multiple", multiple))
+
+
+@covers(*of("Structure", "__add__ __radd__"))
+def sums(o, name):
+    dim = o.size()
+    if o.maybe():
+        return method(name, *o.twice(lambda: o.structure(dim)))
+    return method(name, o.structure(dim), o.structure(dim))
+
+
+@covers(*of("Structure", "__matmul__ __rmatmul__"))
+def products(o, name):
+    matrix = o.structure(dim := o.size())
+    steps = 1 / o.numbers.units(dim)[..., None]
+    x = steps * o.numbers.matrix(dim, o.size(most=6))
+    return method(name, matrix, o.input("x", *((x, steps) if name[2] == "m" else (x.mT, steps.mT))))
+
+
+@covers("Structure.compress")
+def compress(o, name):
+    # The textbook formula whitens by the diagonal.
+    o.numbers.without("zeros")
+    return method(name, o.structure(o.size(least=3), kinds=["LowRank"]), o.choose(1, 1, 2, 4))
+
+
 @covers("Diagonal.from_stddev")
 def from_stddev(o, name):
     stddev = o.numbers.units(dim := o.size()) * o.numbers.variances(dim)

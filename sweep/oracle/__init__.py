@@ -6,12 +6,24 @@ A result is NaN where there is no answer, and carries the natural scale of its r
 from sweep.oracle import linalg
 from sweep.oracle.chains import StateSpaceModel
 from sweep.oracle.gaussians import LinearGaussian, MomentGaussian, NaturalGaussian
-from sweep.oracle.matrices import Cholesky, Dense, Diagonal, LowRank, Matrix
+from sweep.oracle.matrices import (
+    BlockDiagonal,
+    Cholesky,
+    Dense,
+    Diagonal,
+    Isotropic,
+    Kronecker,
+    LowRank,
+    Matrix,
+)
 
 __all__ = [
+    "BlockDiagonal",
     "Cholesky",
     "Dense",
     "Diagonal",
+    "Isotropic",
+    "Kronecker",
     "LinearGaussian",
     "LowRank",
     "Matrix",

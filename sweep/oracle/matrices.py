@@ -83,6 +83,22 @@ class Matrix:
             return Matrix(self.dense - gram(vectors)).checked()
         return Matrix(self.dense + gram(vectors))
 
+    def __mul__(self, multiple):
+        return Matrix(self.dense * multiple[..., None, None])
+
+    def __add__(self, other):
+        return Matrix(self.dense + other.dense)
+
+    def __matmul__(self, columns):
+        products = [self.matvec(columns[..., j]) for j in range(columns.shape[-1])]
+        return jet.stack(products, -1).against(np.stack([each.scale for each in products], -1))
+
+    def __rmatmul__(self, rows):
+        product = self @ rows.mT
+        return product.mT.against(product.scale.mT)
+
+    __rmul__, __radd__ = __mul__, __add__
+
     def block(self, rows, columns):
         return self.dense[..., rows, :][..., columns]
 
@@ -118,6 +134,9 @@ class Inverse(Matrix):
 
     def log_pivots(self):
         return -self.inner.log_pivots()
+
+    def compress(self, rank):
+        return self.inner.compress(rank).inverse()
 
 
 class Diagonal(Matrix):
@@ -164,5 +183,31 @@ def Cholesky(lower):
     return Matrix(gram(lower)).checked()
 
 
-def LowRank(diag, factor):
-    return Matrix(Diagonal(diag).dense + gram(factor)).checked()
+class LowRank(Matrix):
+    def __init__(self, diag, factor):
+        self.diag, self.factor = diag, factor
+        if diag is None:
+            super().__init__(gram(factor))
+        else:
+            super().__init__(Matrix(Diagonal(diag).dense + gram(factor)).checked().dense)
+
+    def compress(self, rank):
+        whitened = self.factor / self.diag.sqrt()[..., None]
+        turned = self.factor @ jet.eigh(gram(whitened.mT))[1]
+        rest = turned[..., rank:]
+        return Matrix(Diagonal(self.diag + dot(rest, rest)).dense + gram(turned[..., :rank]))
+
+
+def Isotropic(variance, dim):
+    return Diagonal(variance[..., None] * np.ones(dim))
+
+
+def BlockDiagonal(*blocks):
+    units = np.split(np.eye(sum(b.dim for b in blocks)), np.cumsum([b.dim for b in blocks]))
+    return Matrix(sum(u.T @ block.dense @ u for u, block in zip(units, blocks, strict=False)))
+
+
+def Kronecker(a, b, shift=None):
+    dim, product = a.dim * b.dim, a.dense[..., :, None, :, None] * b.dense[..., None, :, None, :]
+    matrix = Matrix(product.map(lambda x: x.reshape(*x.shape[:-4], dim, dim)))
+    return matrix if shift is None else matrix + Isotropic(shift, dim)

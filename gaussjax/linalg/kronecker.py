@@ -1,0 +1,35 @@
+"""Kronecker products of arrays and of linear maps, with batch axes that broadcast."""
+
+from collections.abc import Callable
+
+from gaussjax.linalg.arrays import Vector, outer
+from gaussjax.linalg.product import Matrix
+
+
+def flat_outer(x: Vector, y: Vector) -> Vector:
+    """x (x) y."""
+    product = outer(x, y)
+    return product.reshape(*product.shape[:-2], x.shape[-1] * y.shape[-1])
+
+
+def kron(a: Matrix, b: Matrix) -> Matrix:
+    """A (x) B."""
+    product = flat_outer(a[..., :, None, :], b[..., None, :, :])
+    return product.reshape(*product.shape[:-3], a.shape[-2] * b.shape[-2], product.shape[-1])
+
+
+def both_sides(
+    a: Callable[[Matrix], Matrix], b: Callable[[Matrix], Matrix], m: int, n: int, columns: Matrix
+) -> Matrix:
+    """(A (x) B) X, from the products of A with m rows and of B with n."""
+    k = columns.shape[-1]
+
+    def regrouped(x: Matrix, inner: int) -> Matrix:
+        """From rows i and columns (j, c) to rows j and columns (i, c)."""
+        *batch, rows, _ = x.shape
+        return x.reshape(*batch, rows, inner, k).swapaxes(-2, -3).reshape(*batch, inner, rows * k)
+
+    first = a(columns.reshape(*columns.shape[:-2], m, n * k))
+    second = b(regrouped(first, n))
+    result = regrouped(second, first.shape[-2])
+    return result.reshape(*result.shape[:-2], first.shape[-2] * second.shape[-2], k)
