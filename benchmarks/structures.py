@@ -60,18 +60,20 @@ def kronecker(call, kind, m, n, points=1, shifted=False):
 
     def by_operator(x, mean, *arrays):
         residual = (x - mean).reshape(-1, m * n).T
-        # Its default for large matrices is a stochastic estimate.
-        with linear_operator.settings.fast_computations(False, False, False):
+        # Larger factors would get a stochastic estimate, and smaller products a dense factor.
+        with linear_operator.settings.max_cholesky_size(max(m, n)):
             found = _operator(kind, *arrays).inv_quad_logdet(residual, True, False)
         return -(sum(found) + m * n * np.log(2 * np.pi)).reshape(x.shape[:-1]) / 2
 
     def operator_draws(mean, *arrays):
-        with linear_operator.settings.fast_computations(False, False, False):
+        with linear_operator.settings.max_cholesky_size(max(m, n)):
             return (mean + _operator(kind, *arrays).zero_mean_mvn_samples(points),)
 
     batch, has_numpyro = data.batch_of(points), peers.numpyro and not shifted
     label = f"{call} Kronecker of {kind}{', shifted' * shifted} m={m} n={n} points={points}"
-    makers = {"textbook": textbook} | ({"NumPyro": numpyro} if has_numpyro else {})
+    makers = (
+        {"NumPyro": numpyro} if has_numpyro else {} if linear_operator else {"textbook": textbook}
+    )
     if call == "KL":
         half = 3 + shifted
         contestants = {

@@ -1,8 +1,9 @@
 """Kronecker products of arrays and of linear maps, with batch axes that broadcast."""
 
+import math
 from collections.abc import Callable
 
-from gaussjax.linalg.arrays import Vector, outer
+from gaussjax.linalg.arrays import Scalar, Vector, outer
 from gaussjax.linalg.product import Matrix
 
 
@@ -33,3 +34,16 @@ def both_sides(
     second = b(regrouped(first, n))
     result = regrouped(second, first.shape[-2])
     return result.reshape(*result.shape[:-2], first.shape[-2] * second.shape[-2], k)
+
+
+def squares_of_points(
+    a: Callable[[Matrix], Matrix], b: Callable[[Matrix], Matrix], weights: Matrix, x: Vector
+) -> Scalar:
+    """The sum of `weights` times the squares of (A (x) B) x, for square A and B with no batch.
+
+    The points go along the rows of each product, which are then long, and never come back.
+    """
+    (m, n), count = weights.shape, math.prod(x.shape[:-1])
+    first = b(x.reshape(count * m, n).mT).reshape(n * count, m)
+    second = a(first.mT).reshape(m, n, count)
+    return (weights[..., None] * second**2).sum((0, 1)).reshape(x.shape[:-1])

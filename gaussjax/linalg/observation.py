@@ -15,17 +15,21 @@ from gaussjax.linalg.arrays import (
     squared_norm,
 )
 from gaussjax.linalg.lanes import loop
+from gaussjax.linalg.memory import rounded_once
 from gaussjax.linalg.orthogonal import (
     Conditional,
     conditional_root,
+    decompose,
     lower_root,
     orthogonalize_slowly,
+    overlaps,
     rotation,
 )
 from gaussjax.linalg.panels import is_direct, sweep
 from gaussjax.linalg.primitive import Kernel, Target, redone, shortcut, with_batch_of
 from gaussjax.linalg.product import Matrix, matmul
-from gaussjax.linalg.tangents import has_short_column, is_all_live
+from gaussjax.linalg.tangents import has_short_column, is_all_live, with_value
+from gaussjax.linalg.triangular import solve_lower
 
 # A standard deviation may shrink by this factor before a sweep over the columns is not trusted.
 _MOST_SHRINKAGE = 128
@@ -64,10 +68,10 @@ def _by_shape(target: Target, loadings: Matrix, noise_root: Matrix, lower: Squar
         joint = lower_blocks([[loadings, noise_root], [lower]])
         return Conditional.split(orthogonalize_slowly(target, joint)[0], k)
 
-    return redone(~keeps_its_digits(parts).all(), again, parts)
+    return redone(~_keeps_its_digits(parts).all(), again, parts)
 
 
-def keeps_its_digits(parts: Conditional) -> Mask:
+def _keeps_its_digits(parts: Conditional) -> Mask:
     """Each row of the result holds rounding of the size that it had, and may be far shorter."""
     return ~(squared_norm(parts.cross) > _MOST_SHRINKAGE**2 * squared_norm(parts.rest))
 
@@ -100,7 +104,7 @@ def _differentiably(loadings: Matrix, noise_root: Matrix, lower: Square) -> list
     # Panels assume triangular tangents, in the factor and the result.
     parts = _by_panels(loadings, noise_root, lower)
     is_plain = is_all_live(lower) & is_all_live(parts.rest) & ~has_short_column(lower).any((-2, -1))
-    return shortcut(is_plain & keeps_its_digits(parts).all(-1), lambda: list(parts), at_once)
+    return shortcut(is_plain & _keeps_its_digits(parts).all(-1), lambda: list(parts), at_once)
 
 
 def _explain(
@@ -116,3 +120,41 @@ def _explain(
     is_negative = padded(diagonal(block)[..., None, :], before=k) < 0
     transform = jnp.where(is_negative, -transform, transform)
     return [loadings, given], jnp.roll(transform, (-k, -k), (-2, -1))
+
+
+def without_prior_rounding(
+    parts: Conditional, lower: Square, matrix: Matrix, noise_root: Matrix
+) -> Conditional:
+    """With a second round for rows that shrank so far that they hold the rounding of L's.
+
+    Given y, H x + N e does not vary. What the root leaves of that sum is rounding, and the gain
+    times it takes that out.
+    """
+    if not (matrix.size and noise_root.size):
+        return parts
+    is_needed = (~_keeps_its_digits(lax.stop_gradient(parts))).astype(lower.dtype)[..., None]
+    operands = *lax.stop_gradient((lower, matrix, noise_root)), parts.rest
+    return parts._replace(rest=_second_round(is_needed, *operands)[0])
+
+
+def _corrected(lower: Square, matrix: Matrix, noise_root: Matrix, rest: Square) -> Square:
+    (k, d), (lower, h, n) = matrix.shape[-2:], lax.stop_gradient((lower, matrix, noise_root))
+    joint, basis = decompose(lower_blocks([[matmul(h, lower), n], [lower]]), k, rare=True)
+    given, cross, own = Conditional.split(joint, k)
+    # The last columns of the basis are the noise's own root given y.
+    of_noise = solve_lower(overlaps(basis), basis[..., d:])[..., k:, :].mT
+    excess = rounded_once(matmul(h, own) + matmul(n, of_noise))
+    better = own - matmul(cross, solve_lower(given, excess))
+    # Under a pivot that is only rounding, two roots need not have like columns.
+    is_alike = (is_all_live(own) & is_all_live(rest))[..., None, None]
+    return lower_root(with_value(rest, jnp.where(is_alike, better, rest)), rare=True)
+
+
+_second_round = Kernel(
+    "second_round",
+    lambda target, is_needed, *rest: [redone(is_needed.any(), lambda: _corrected(*rest), rest[-1])],
+    lambda *matrices: [matrices[-1]],
+)
+_second_round.differentiate_as(
+    lambda is_needed, *rest: [shortcut(is_needed == 0, lambda: rest[-1], lambda: _corrected(*rest))]
+)

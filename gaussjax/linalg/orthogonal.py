@@ -17,7 +17,7 @@ only rounding is left out, and there dL is not triangular: `tangents` has what i
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -66,22 +66,25 @@ def root_of_gram(root: Matrix) -> Square:
     return lower + no_second_derivative(rank < min(root.shape[-2:]), root)
 
 
-def lower_root(root: Matrix, regular: int | Array = 0) -> Square:
+def lower_root(root: Matrix, regular: int | Array = 0, rare: bool = False) -> Square:
     """`root_of_gram`, where no change in the input can raise the rank."""
-    if root.size == 0:
-        return gram(root)
-    return _decompose(jnp.asarray(regular, root.dtype)[..., None, None], root, count=1)[0]
+    return _first_of_qr(1, root, regular, rare)[0]
 
 
-def decompose(root: Matrix, regular: int | Array = 0) -> tuple[Square, Matrix]:
+def decompose(root: Matrix, regular: int | Array = 0, rare: bool = False) -> Sequence[Array]:
     """L, and Q with orthonormal rows, for which R = L Q.
 
-    The first `regular` rows are known to be independent.
+    The first `regular` rows are known to be independent. Say `rare` in a branch that seldom runs,
+    for the form that is quickest to compile.
     """
+    return _first_of_qr(2, root, regular, rare)
+
+
+def _first_of_qr(count: int, root: Matrix, regular: int | Array, rare: bool) -> Sequence[Array]:
     if root.size == 0:
-        return matmul(root, root.mT), root
-    lower, basis = _decompose(jnp.asarray(regular, root.dtype)[..., None, None], root, count=2)
-    return lower, basis
+        return [gram(root), root][:count]
+    regular = jnp.asarray(regular, root.dtype)[..., None, None]
+    return _decompose(regular, root, count=count, rare=rare)
 
 
 def overlaps(basis: Matrix) -> Square:
@@ -246,15 +249,19 @@ def _square_like(root: Matrix, size: int) -> Square:
 
 _decompose = Kernel(
     "decompose",
-    lambda target, regular, root, count: orthogonalize(target, root, count),
-    lambda regular, root, count: [_square_like(root, root.shape[-2]), root][:count],
+    lambda target, regular, root, count, rare: (
+        orthogonalize_slowly(target, root)[:count] if rare else orthogonalize(target, root, count)
+    ),
+    lambda regular, root, count, rare: [_square_like(root, root.shape[-2]), root][:count],
 )
 _rotation = Kernel("rotation", _rotate, lambda root: [_square_like(root, root.shape[-1])])
 
 
 @_decompose.defjvp
-def _decompose_jvp(regular: Array, root: Matrix, _: None, tangent: Matrix, count: int) -> tuple:
-    lower, basis = _decompose(regular, root, count=2)
+def _decompose_jvp(
+    regular: Array, root: Matrix, _: None, tangent: Matrix, count: int, rare: bool
+) -> tuple:
+    lower, basis = _decompose(regular, root, count=2, rare=rare)
     live = live_rows(lower, regular[..., 0])
     change = solve_lower(overlaps(basis), matmul(basis, tangent.mT)).mT
     dlower = change - matmul(lower, straightening_turn(lower, change, live))

@@ -35,7 +35,9 @@ from gaussjax.structures.protocol import Defects
 from gaussjax.structures.structure import Structure
 
 
-class _DiagonalFactor(Factor):
+class DiagonalFactor(Factor):
+    """The root of each entry."""
+
     def __init__(self, diag: Vector):
         self._given, self._diag = diag, nan_unless(diag >= 0, diag)
 
@@ -127,7 +129,7 @@ class Diagonal(Structure):
         return self.unchecked(nan_unless(self.diag >= 0, self.diag))
 
     def factorization(self) -> Factor:
-        return _DiagonalFactor(self.diag)
+        return DiagonalFactor(self.diag)
 
     def root(self) -> Square:
         return diagonal_matrix(safe_sqrt(self.diag))

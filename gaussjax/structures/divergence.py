@@ -32,6 +32,7 @@ from gaussjax.linalg.product import matmul
 from gaussjax.linalg.ratios import excess, log_ratio
 from gaussjax.linalg.tangents import with_value
 from gaussjax.linalg.triangular import inverse_of_gram, solve_lower
+from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.dense import DenseFactor
 from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.low_rank_divergence import low_rank_mismatch
@@ -75,10 +76,12 @@ def trace_of_solve(p: Structure, q: Structure) -> Scalar:
         return found
     if p.holds_inverse and _are_precisions(p, q):
         p, q = q.explicit_inverse(), p.inverse()
-    terms = _trace_terms(p, q, q.factorization())
-    if terms is None:
-        return q.factorization().whitened_square(p.root())
-    return total(terms[0]) + terms[1]
+    if terms := _trace_terms(p, q, factor := q.factorization()):
+        return total(terms[0]) + terms[1]
+    if isinstance(p, Cholesky) and isinstance(factor, TriangularFactor):
+        whitened = solve_lower(factor.lower, p.root(), triangular=True)
+        return inner(whitened, whitened)
+    return factor.whitened_square(p.root())
 
 
 def _both_ways(p: Structure, q: Structure) -> Iterator[tuple[Structure, Structure]]:

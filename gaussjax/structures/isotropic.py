@@ -9,9 +9,10 @@ from jaxtyping import Array, Float, PyTree
 from gaussjax.core.calls import compiled
 from gaussjax.core.inputs import Values, float_arrays
 from gaussjax.core.shapes import as_size
-from gaussjax.linalg.arrays import Mask, Scalar, Vector, nan_unless, quotient
+from gaussjax.linalg.arrays import Mask, Scalar, Vector, nan_unless, quotient, squared_norm
 from gaussjax.structures.coordinates import inverse_squareplus, squareplus
-from gaussjax.structures.diagonal import Diagonal
+from gaussjax.structures.diagonal import Diagonal, DiagonalFactor
+from gaussjax.structures.factor import Factor
 from gaussjax.structures.partition import Index
 from gaussjax.structures.structure import Structure
 
@@ -48,6 +49,9 @@ class Isotropic(Structure):
 
     def root_kinks(self, where: Array | bool = True) -> Vector:
         return self.as_diagonal().root_kinks(where)
+
+    def factorization(self) -> Factor:
+        return _IsotropicFactor(self)
 
     def explicit_inverse(self) -> Structure:
         return self._holding(quotient(1.0, self.checked().variance))
@@ -91,3 +95,14 @@ class Isotropic(Structure):
 
     def _holding(self, variance: Scalar) -> Self:
         return self.unchecked(variance, self.dim)
+
+
+class _IsotropicFactor(DiagonalFactor):
+    """A density then takes one division and one logarithm."""
+
+    def __init__(self, matrix: Isotropic):
+        super().__init__(matrix.as_diagonal().diag)
+        self._variance = matrix.variance
+
+    def misfit(self, x: Vector) -> Scalar:
+        return quotient(squared_norm(x), self._variance) + x.shape[-1] * jnp.log(self._variance)

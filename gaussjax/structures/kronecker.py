@@ -28,25 +28,32 @@ from gaussjax.linalg.arrays import (
     stacked,
     total,
 )
-from gaussjax.linalg.kronecker import both_sides, flat_outer, kron
-from gaussjax.linalg.product import Matrix
+from gaussjax.linalg.kronecker import both_sides, flat_outer, kron, squares_of_points
+from gaussjax.linalg.primitive import shortcut
+from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.ratios import log_ratio
 from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.semidefinite import clear_rounding
 from gaussjax.linalg.tangents import with_value
+from gaussjax.linalg.triangular import invert_lower
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import densified
 from gaussjax.structures.coordinates import inverse_squareplus, squareplus
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.divergence import divergence, trace_of_solve
-from gaussjax.structures.factor import Factor
+from gaussjax.structures.factor import Factor, TriangularFactor
 from gaussjax.structures.isotropic import Isotropic
 from gaussjax.structures.partition import Index, columnwise
 from gaussjax.structures.protocol import Defects, defects_of_parts
 from gaussjax.structures.shifted_kronecker import ShiftedKronecker
 from gaussjax.structures.structure import Structure
 from gaussjax.structures.validation import as_structure
+
+# From this many columns for each row on, a product with a factor's inverse beats substitution.
+_MANY_COLUMNS = 8
+# The terms of the plain formula for a divergence may be this many times the result.
+_MOST_CANCELLATION = 64
 
 
 @final
@@ -226,11 +233,14 @@ class Kronecker(Structure):
             return divergence(self, own) + divergence(Diagonal.unchecked(own.diagonal()), other)
         if not self._is_like(other):
             return None
-        if self.shift is not None or other.shift is not None:
-            value = self._in_eigenbasis().divergence_from(other._in_eigenbasis())
-            trace = cast(Scalar, self.trace_against(other))
-            return with_value(trace - self.logdet() + other.logdet(), value)
-        return _divergence_of_products((self.a, other.a), (self.b, other.b))
+        trace, logdets = cast(Scalar, self.trace_against(other)), (self.logdet(), other.logdet())
+        plain = trace - self.dim - logdets[0] + logdets[1]
+        p, q, quick = lax.stop_gradient((self, other, plain))
+        if p.shift is not None or q.shift is not None:
+            return with_value(plain, p._in_eigenbasis().divergence_from(q._in_eigenbasis()))
+        is_safe = trace + self.dim + abs(logdets[0]) + abs(logdets[1]) < _MOST_CANCELLATION * quick
+        careful = functools.partial(_divergence_of_products, (p.a, q.a), (p.b, q.b))
+        return with_value(plain, shortcut(is_safe, lambda: quick, careful))
 
     def _is_like(self, other: Structure) -> "TypeGuard[Kronecker]":
         return isinstance(other, Kronecker) and other.a.dim == self.a.dim and self.dim > 0
@@ -279,15 +289,14 @@ def _divergence_of_products(*pairs: tuple[Structure, Structure]) -> Scalar:
     A multiple can move from one factor to the other. Where it makes t_a zero, nothing cancels.
     """
     (p, q), (other_p, other_q) = sorted(pairs, key=lambda pair: pair[0].dim)
-    ratio = trace_of_solve(*lax.stop_gradient((p, q))) / p.dim
+    ratio = trace_of_solve(p, q) / p.dim
     # Equal factors must stay equal, and far ones need not be exactly balanced.
     ratio = jnp.where(jnp.abs(ratio - 1) > 16 * eps(ratio), ratio, 1)
     p, other_p = p.scaled(1 / ratio, lax.rsqrt(ratio)), other_p.scaled(ratio, jnp.sqrt(ratio))
 
     def terms(p: Structure, q: Structure) -> tuple[Scalar, Scalar]:
         found, pivots = divergence(p, q), (each.factorization().pivots() for each in (p, q))
-        logs = lax.stop_gradient(total(log_ratio(*pivots)))
-        return found, found + with_value(p.logdet() - q.logdet(), logs)
+        return found, found + total(log_ratio(*pivots))
 
     (first, first_trace), (second, second_trace) = terms(p, q), terms(other_p, other_q)
     found = other_p.dim * first + p.dim * second
@@ -297,6 +306,7 @@ def _divergence_of_products(*pairs: tuple[Structure, Structure]) -> Scalar:
 class _KroneckerFactor(Factor):
     def __init__(self, a: Structure, b: Structure):
         self._sizes, self._a, self._b = (a.dim, b.dim), a.factorization(), b.factorization()
+        self._is_shared = not (a.batch_shape or b.batch_shape)
 
     def _each(self, name: str, columns: Matrix, **options: bool) -> Matrix:
         a, b = (functools.partial(getattr(each, name), **options) for each in (self._a, self._b))
@@ -310,6 +320,19 @@ class _KroneckerFactor(Factor):
 
     def inverse_matmat(self, columns: Matrix) -> Matrix:
         return self._each("inverse_matmat", columns)
+
+    def inverse_quadratic(self, x: Vector) -> Scalar:
+        if not self._is_shared:
+            return super().inverse_quadratic(x)
+
+        def solve(factor: Factor, columns: Matrix) -> Matrix:
+            size, count = columns.shape
+            if isinstance(factor, TriangularFactor) and count >= _MANY_COLUMNS * size:
+                return matmul(invert_lower(factor.lower), columns)
+            return factor.solve(columns)
+
+        a, b = (functools.partial(solve, factor) for factor in (self._a, self._b))
+        return squares_of_points(a, b, jnp.ones(self._sizes, x.dtype), x)
 
     def logdet(self) -> Scalar:
         return self._sizes[1] * self._a.logdet() + self._sizes[0] * self._b.logdet()

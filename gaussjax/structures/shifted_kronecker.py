@@ -8,6 +8,7 @@ held fixed, and a change in the matrices appears in it as
 Each result is a series in W E, for W = diag(1 / q), which divides by no gap between eigenvalues.
 """
 
+import functools
 import math
 
 import jax
@@ -34,7 +35,7 @@ from gaussjax.linalg.arrays import (
 )
 from gaussjax.linalg.curvature import curvature_of
 from gaussjax.linalg.kinks import undefined_product
-from gaussjax.linalg.kronecker import both_sides, kron
+from gaussjax.linalg.kronecker import both_sides, kron, squares_of_points
 from gaussjax.linalg.primitive import shortcut, with_batch_of
 from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.ratios import excess, log_ratio
@@ -107,10 +108,13 @@ class ShiftedKronecker(Factor):
         return self._resolvent(jnp.zeros((1, 1), columns.dtype), columns)
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
-        x = x[..., None]
-        turned = self._turned(x)
-        value = inner(turned * _as_column(self._weights), turned)
-        return with_value(inner(x, self.inverse_matmat(x)), value)
+        column = x[..., None]
+        if self._weights.ndim == 2:
+            a, b = (functools.partial(matmul, side.vectors.mT) for side in (self._a, self._b))
+            value = squares_of_points(a, b, self._weights, x)
+        else:
+            value = inner(self._turned(column) ** 2, _as_column(self._weights))
+        return with_value(inner(column, self.inverse_matmat(column)), value)
 
     def _by_quadrature(self, columns: Matrix) -> Matrix:
         """Q^-1/2 X = 2 / pi times the integral of (Q + t^2 I)^-1 X, by trapezoids in log t."""

@@ -8,29 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from gaussjax.gaussians.bayes.evidence import Evidence, Posterior, has_density
-from gaussjax.linalg.arrays import (
-    Square,
-    Vector,
-    beside,
-    eye_like,
-    lower_blocks,
-    nan_unless,
-    squared_norm,
-    stacked,
-)
-from gaussjax.linalg.memory import rounded_once
-from gaussjax.linalg.observation import keeps_its_digits, observe_root
-from gaussjax.linalg.orthogonal import (
-    Conditional,
-    conditional_root,
-    decompose,
-    lower_root,
-    overlaps,
-)
-from gaussjax.linalg.primitive import of_one_type, shortcut
+from gaussjax.linalg.arrays import Vector, beside, eye_like, nan_unless, squared_norm, stacked
+from gaussjax.linalg.observation import observe_root, without_prior_rounding
+from gaussjax.linalg.orthogonal import Conditional, conditional_root
 from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.remainder import Remainder
-from gaussjax.linalg.tangents import for_multiplying, is_all_live, with_value
+from gaussjax.linalg.tangents import for_multiplying
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.factor import TriangularFactor
@@ -50,34 +33,9 @@ def condition_on(prior: Structure, matrix: Matrix, noise: Structure) -> Conditio
     sizes = lax.stop_gradient(jnp.abs(matrix).max(-1, keepdims=True, initial=0))
     sizes = jnp.where(sizes == 0, 1, sizes)
     rows = lower, matrix / sizes, noise.root() / sizes
-    parts = _corrected(observe_root(lower, matmul(rows[1], lower), rows[2]), *rows)
+    parts = without_prior_rounding(observe_root(lower, matmul(rows[1], lower), rows[2]), *rows)
     parts = parts._replace(given=sizes * parts.given)
     return nan_if_redundant(with_remainders(parts, prior.remainder(), matrix, noise), noise)
-
-
-def _corrected(parts: Conditional, root: Square, matrix: Matrix, noise_root: Matrix) -> Conditional:
-    """With a second round for rows that shrank so far that they hold the rounding of the prior's.
-
-    Given y, H x + N e does not vary. What the root leaves of that sum is rounding, and the gain
-    times it takes that out.
-    """
-    if not (matrix.size and noise_root.size):
-        return parts
-    (k, d), rest = matrix.shape[-2:], of_one_type((parts.rest, root, matrix, noise_root))[0]
-
-    def corrected() -> Square:
-        lower, h, n = lax.stop_gradient((root, matrix, noise_root))
-        joint, basis = decompose(lower_blocks([[matmul(h, lower), n], [lower]]), regular=k)
-        given, cross, own = Conditional.split(joint, k)
-        # The last columns of the basis are the noise's own root given y.
-        of_noise = solve_lower(overlaps(basis), basis[..., d:])[..., k:, :].mT
-        excess = rounded_once(matmul(h, own) + matmul(n, of_noise))
-        better = own - matmul(cross, solve_lower(given, excess))
-        # Under a pivot that is only rounding, two roots need not have like columns.
-        is_alike = (is_all_live(own) & is_all_live(rest))[..., None, None]
-        return lower_root(with_value(rest, jnp.where(is_alike, better, rest)))
-
-    return parts._replace(rest=shortcut(keeps_its_digits(parts), lambda: rest, corrected))
 
 
 def with_remainders(
