@@ -1,6 +1,6 @@
 """Writes docs/benchmarks.md and its chart from saved runs.
 
-python -m benchmarks.page accuracy.json oldest.json newest.json
+python -m benchmarks.page accuracy.json run.json [another machine's run.json]
 """
 
 import json
@@ -20,7 +20,7 @@ MARK = "<!-- Everything below is written by `python -m benchmarks.page`. -->"
 def chart(runs):
     figure, ax = plt.subplots(figsize=(9, 6), layout="constrained")
     names = list(report.by_group(runs[0]))
-    for offset, run in zip((-0.15, 0.15), runs, strict=True):
+    for offset, run in zip((0,) if len(runs) == 1 else (-0.15, 0.15), runs, strict=True):
         groups, color = report.by_group(run), f"C{int(offset > 0)}"
         ratios = [list(map(report.ratio, groups[name])) for name in names]
         for row, cells in enumerate(ratios):

@@ -194,3 +194,24 @@ def test_blocks_stay_blocks_on_any_slice(rng, form):
         assert_all_close(results, {"part": part, "rest": rest})
         kept = {type(each.covariance) is gj.BlockDiagonal for each in results.values()}
         assert kept == {isinstance(indices, slice)}
+
+
+@pytest.mark.parametrize("kind", FURTHER_BUILDERS)
+@pytest.mark.slow
+def test_strict_settings_and_shards(rng, kind):
+    gaussian, mean, covariance = oracles.random_gaussian(rng, kind, 6, (4,))
+    gaussian, x = gaussian.expand(4), rng.normal(size=6)
+    mesh, rows = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu")), jax.P("rows")
+
+    def loss(g):
+        return (g.log_prob(x) + g.kl_divergence(g.affine(2.0))).sum(keepdims=True)
+
+    run = jax.shard_map(
+        lambda g: (loss(g), jax.grad(lambda g: loss(g)[0])(g).mean), in_specs=rows, out_specs=rows
+    )
+    gaussian = jax.device_put(gaussian, jax.NamedSharding(mesh, rows))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.set_mesh(mesh):
+        value, slope = jax.jit(run)(gaussian)
+    kl = oracles.kl_divergence(mean, covariance, 2 * mean, 4 * covariance)
+    oracles.assert_close(value, oracles.log_prob(x, mean, covariance) + kl)
+    oracles.assert_close(slope, oracles.solve(covariance, x - 3 * mean / 4))

@@ -73,7 +73,7 @@ def test_moments_and_densities(rng, kind, form, dim, batch):
 
     assert (gaussian.dim, gaussian.batch_shape, gaussian.event_shape) == (dim, batch, (dim,))
     assert kind_of(results["scaled"].covariance) == kind
-    assert kind_of(results["affine"].covariance) == "Cholesky"
+    assert kind_of(results["affine"].covariance) == ("Cholesky" if dim > 1 else "Gram")
     assert type(results["to_moment"]) is gj.MomentGaussian
     assert type(results["to_natural"]) is gj.NaturalGaussian
     factorized = results["factorize"]

@@ -20,6 +20,7 @@ def textbook_update(mean, covariance, matrix, variances, y):
 
 
 @pytest.mark.parametrize("form", oracles.FORMS)
+@pytest.mark.slow
 def test_updates_keep_the_posterior_until_its_rank_reaches_the_dimension(rng, form):
     gaussian, *moments = random_gaussian(rng, "LowRank", 8, form=form)
     for is_kept in (True, True, False):
@@ -62,7 +63,9 @@ def test_a_sharp_sensor_under_a_vague_prior(rng):
     for diag in (1e-2, 1.0, 1e8):
         variances, kl = run(np.full(20, diag, np.float32))
         np.testing.assert_allclose(variances, 1e-4, rtol=1e-4)
-        np.testing.assert_allclose(kl, np.log(2) - 0.5, rtol=1e-3)
+        # Each stored factor is rounded in its own way, which alone parts the two by this much.
+        rounding = (2.0**-24 * factor).ravel() @ (2.0**-24 * factor).ravel() / diag
+        np.testing.assert_allclose(kl, np.log(2) - 0.5, rtol=1e-4, atol=rounding)
 
 
 @pytest.mark.usefixtures("as_users_run")
@@ -139,6 +142,7 @@ def test_compress_has_derivatives_unless_it_cuts_a_tie(rng):
 
 
 @pytest.mark.usefixtures("as_users_run")
+@pytest.mark.slow
 def test_compressing_to_a_rank_that_holds_all_that_was_observed_changes_nothing(rng):
     sensors = gj.LinearGaussian(rng.normal(size=(3, 40)), gj.Diagonal([1e-4, 1.0, 10.0]))
     whole = short = gj.MomentGaussian(0.0, gj.LowRank(1.0, rng.normal(size=(40, 5))))

@@ -143,9 +143,6 @@ class Gram(Structure):
         is_cheap = other.low_rank is not None or isinstance(other, Gram)
         return other.updated(self.factor) if is_cheap else None
 
-    def plus(self, other: Any, semidefinite: bool = True) -> Structure:
-        return self.added_to(other) if other.as_diagonal() else super().plus(other, semidefinite)  # pyright: ignore
-
     def compressed(self, rank: int) -> Structure:
         return self._with_zero_diagonal().compressed(rank)
 
