@@ -120,6 +120,20 @@ def test_a_posterior_keeps_no_rounding_of_a_prior_in_other_units(rng):
     assert_like_covariance(posterior.covariance_matrix, right, 1e-5)
 
 
+@pytest.mark.parametrize("size", [1e2, 1e3, 1e5])
+def test_conditioning_on_nearly_all_after_sharp_sensors(rng, size):
+    factor, x = np.float32(size) * normal(rng, 12, 4), normal(rng, 6)
+    gaussian = gj.MomentGaussian(0.0, gj.LowRank(1.0, factor).inverse())
+    given, rest = np.split(np.float64(factor), 2, -2)
+    right = -rest @ np.linalg.solve(np.eye(4) + rest.mT @ rest, given.mT @ x[..., None])
+    errors = abs(gaussian.condition(slice(6), x).mean - right[..., 0])
+    assert (errors.max(-1) < 1e-4 * abs(right).max((-2, -1))).all()
+    # Points that share a matrix go another way through the solves.
+    shared = gj.MomentGaussian(0.0, gj.LowRank(1.0, factor[:, None]).inverse())
+    errors = abs(shared.condition(slice(6), np.stack([x] * 4, 1)).mean[:, 3] - right[..., 0])
+    assert (errors.max(-1) < 1e-4 * abs(right).max((-2, -1))).all()
+
+
 def test_a_vague_direction_times_a_dense_function(rng):
     lower = np.float32(np.tril(normal(rng, 3, 3), -1) / 2 + np.diag([1, 1e-3, 1]))
     precision = (root := normal(rng, 3, 6)) @ root.mT

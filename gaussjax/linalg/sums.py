@@ -47,6 +47,12 @@ def basis_of_sum(lower: Square, diag: Vector, rows: Matrix) -> Matrix:
     return with_value(solved, _basis(*lax.stop_gradient((lower, diag[..., None], rows, solved)))[0])
 
 
+def capacitance_and_basis(rows: Matrix) -> tuple[Square, Matrix]:
+    """The root L of I + R R^T, and L^-1 R."""
+    lower = capacitance_root(rows)
+    return lower, basis_of_sum(lower, jnp.ones(rows.shape[-2], rows.dtype), rows)
+
+
 def root_of_dense_sum(matrix: Square, rows: Matrix) -> tuple[Square, Bool[Array, "..."]]:
     """The root of A + R R^T for a symmetric A, and whether that sum is definite beyond rounding.
 

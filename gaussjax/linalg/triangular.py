@@ -43,17 +43,18 @@ def solve_lower(
     transpose: bool = False,
     column_major: bool = False,
     triangular: bool = False,
+    stable: bool = False,
 ) -> Matrix:
     """L^-1 B, or L^-T B.
 
     Say `column_major` if L comes straight from `cholesky`, to save two copies, and `triangular`
-    if the result is known to be lower triangular, to skip its zeros.
+    if the result is known to be lower triangular, to skip its zeros. Say `stable` if the residual
+    must be small, as it need not be when a batch that shares L multiplies by its inverse.
     """
     if lower.size == 0 or columns.size == 0:
         return matmul(lower, columns)
-    return _solve(
-        lower, columns, transpose=transpose, column_major=column_major, triangular=triangular
-    )[0]
+    options = {"column_major": column_major, "triangular": triangular, "stable": stable}
+    return _solve(lower, columns, transpose=transpose, **options)[0]
 
 
 def invert_lower(lower: Square) -> Square:
@@ -172,20 +173,21 @@ def _solve_by_shape(
     transpose: bool,
     column_major: bool,
     triangular: bool,
+    stable: bool,
 ) -> list[Array]:
     d, width = columns.shape[-2:]
     sharing = batch_size(columns) // batch_size(lower)
     is_wide = 2 * sharing * width >= d
-    if sharing == 1 and not (is_wide and _are_many_and_small(target, lower)):
+    if sharing == 1 and not (is_wide and not stable and _are_many_and_small(target, lower)):
         levels = _halvings(target, lower) * (triangular or is_wide)
         base = functools.partial(
             _substitute, target, transpose=transpose, column_major=column_major
         )
         return [halves.solve(base, levels, lower, columns, transpose, triangular)]
-    if is_wide or target.partitioned:
+    if (is_wide and not stable) or target.partitioned:
         inverse = invert(target, lower)
         return [matmul(inverse.mT if transpose else inverse, columns)]
-    # Too few to repay an inverse: right-hand sides that share a factor become its columns.
+    # With no inverse, right-hand sides that share a factor become its columns.
     shared = [axis for axis in range(lower.ndim - 2) if lower.shape[axis] < columns.shape[axis]]
     ends = range(-len(shared), 0)
     moved = jnp.moveaxis(columns, shared, ends)
@@ -225,35 +227,17 @@ def _invert_jvp(lower: Square, tangent: Square) -> tuple[list[Array], list[Array
 
 @_solve.defjvp
 def _solve_jvp(
-    lower: Square,
-    columns: Matrix,
-    dlower: Square | None,
-    dcolumns: Matrix | None,
-    transpose: bool,
-    column_major: bool,
-    triangular: bool,
+    lower: Square, columns: Matrix, dlower: Square | None, dcolumns: Matrix | None, **options: bool
 ) -> tuple[list[Array], list[Array]]:
-    solved = solve_lower(lower, columns, transpose, column_major, triangular)
-    change = dcolumns
+    solved, change = solve_lower(lower, columns, **options), dcolumns
     if dlower is not None:
-        moved = matmul(jnp.tril(dlower).mT if transpose else jnp.tril(dlower), solved)
+        moved = matmul(jnp.tril(dlower).mT if options["transpose"] else jnp.tril(dlower), solved)
         change = -moved if change is None else change - moved
     assert change is not None
-    return [solved], [solve_lower(lower, change, transpose, column_major)]
+    return [solved], [solve_lower(lower, change, **options | {"triangular": False})]
 
 
-def _solve_transpose(
-    cotangents: list[Array],
-    lower: Square,
-    _: Matrix,
-    transpose: bool,
-    column_major: bool,
-    **__: bool,
-) -> list:
-    return [
-        None,
-        solve_lower(lower, ad.instantiate_zeros(cotangents[0]), not transpose, column_major),
-    ]
-
-
-_solve.deftranspose(_solve_transpose)
+@_solve.deftranspose
+def _solve_transpose(cotangents: list[Array], lower: Square, _: Matrix, **options: bool) -> list:
+    options |= {"transpose": not options["transpose"], "triangular": False}
+    return [None, solve_lower(lower, ad.instantiate_zeros(cotangents[0]), **options)]

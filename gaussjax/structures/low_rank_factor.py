@@ -10,6 +10,7 @@ cancels on rows that have almost none. A well-conditioned matrix has at most r s
 The bases Q = G^-1 V^T and M^-1 B are nearly orthonormal, so products with them magnify no rounding.
 """
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -26,6 +27,8 @@ from gaussjax.linalg.arrays import (
     eye_like,
     gram,
     inner,
+    matvec,
+    negligible_variance,
     row_products,
     safe_sqrt,
     squared_norm,
@@ -34,17 +37,20 @@ from gaussjax.linalg.arrays import (
 )
 from gaussjax.linalg.memory import computed_once, rounded_once
 from gaussjax.linalg.orthogonal import conditional_root
-from gaussjax.linalg.primitive import shortcut, with_batch_of
+from gaussjax.linalg.primitive import of_one_type, shortcut, with_batch_of
 from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.remainder import Remainder
 from gaussjax.linalg.selection import Rows, longest_rows, pivot_rows
-from gaussjax.linalg.sums import basis_of_sum, capacitance_root, root_of_sum
+from gaussjax.linalg.sums import basis_of_sum, capacitance_and_basis, capacitance_root, root_of_sum
+from gaussjax.linalg.tangents import with_value
 from gaussjax.linalg.triangular import invert_lower, solve_lower
 from gaussjax.structures.factor import Expansion, Factor
 
 # A plain row's variance is its noise's less a share, the leverage, which magnifies rounding by
 # 1 / (1 - share). Beyond this share it is computed as a sum of squares.
 _MOST_LEVERAGE = 31 / 32
+# A squared pivot of G may be this many times under its row in `solve_loaded`.
+_MOST_CONDITIONING = 2.0**18
 
 Pair = tuple[Matrix, Matrix]
 
@@ -95,21 +101,23 @@ class LowRankFactor(Factor):
 
     def _surprise(self, scores: Matrix, sharp: Matrix) -> Matrix:
         """The whitened error in predicting the sharp rows from the plain ones."""
-        return solve_lower(self._m, sharp - matmul(self._b, scores))
+        return solve_lower(self._m, sharp - matmul(self._b, scores), stable=True)
 
     def _fit(self, weighted_t: Matrix, sharp: Matrix, offset: Matrix | float = 0.0) -> Pair:
         """G^T E[z given the plain rows] and the surprise, if z has mean -`offset`.
 
         They hold rounding of the size of x along U, where A^-1 is small.
         """
-        scores = solve_lower(self._g, self._project(weighted_t) - offset)
+        scores = solve_lower(self._g, self._project(weighted_t) - offset, stable=True)
         return scores, self._surprise(scores, sharp)
 
     def _step(self, weighted_t: Matrix, sharp: Matrix, offset: Matrix | float = 0.0) -> Pair:
         """E[z given x] and the sharp rows of A^-1 x, with that rounding."""
         scores, surprise = self._fit(weighted_t, sharp, offset)
-        z = solve_lower(self._g, scores + matmul(self._sharp_basis.mT, surprise), transpose=True)
-        return z, solve_lower(self._m, surprise, transpose=True)
+        back = functools.partial(solve_lower, transpose=True, stable=True)
+        return back(self._g, scores + matmul(self._sharp_basis.mT, surprise)), back(
+            self._m, surprise
+        )
 
     def regress(self, given: Matrix, is_offset: bool = False) -> Pair:
         """The y and z that solve D y + U z = x and U^T y - z = offset, of which one is `given`.
@@ -143,7 +151,21 @@ class LowRankFactor(Factor):
 
     def solve_loaded(self, z: Vector) -> Vector:
         """A^-1 U z. The rounding of U z would lie where A^-1 is large."""
-        return self.regress(z[..., None], is_offset=True)[0][..., 0]
+        solved = self.regress(z[..., None], is_offset=True)[0][..., 0]
+        diag, factor, g, z, quick = of_one_type(
+            lax.stop_gradient((self._diag, self._factor, self._g, z, solved))
+        )
+
+        def from_all_rows() -> Vector:
+            weights = lax.rsqrt(
+                jnp.where(diag == 0, negligible_variance(squared_norm(factor)), diag)
+            )
+            lower, basis = capacitance_and_basis((weights[..., None] * factor).mT)
+            return weights * matvec(basis.mT, solve_lower(lower, z[..., None])[..., 0])
+
+        # If the plain rows leave a direction of z vague, two rounds are too few.
+        is_safe = squared_norm(g) < _MOST_CONDITIONING * diagonal(g) ** 2
+        return with_value(solved, shortcut(is_safe, lambda: quick, from_all_rows))
 
     def latent(self, x: Vector) -> tuple[Vector, Square]:
         """The mean of z given x, and a root of its covariance."""

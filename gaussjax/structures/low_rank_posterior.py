@@ -38,7 +38,7 @@ from gaussjax.linalg.kinks import length
 from gaussjax.linalg.memory import rounded_once
 from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.ratios import log_ratio
-from gaussjax.linalg.sums import basis_of_sum, capacitance_root
+from gaussjax.linalg.sums import capacitance_and_basis, capacitance_root
 from gaussjax.linalg.tangents import with_value
 from gaussjax.linalg.triangular import solve_lower
 from gaussjax.structures.cholesky import Cholesky
@@ -136,9 +136,9 @@ class LowRankPosterior(Structure):
     def inverse_updated(self, vectors: Matrix) -> "LowRankPosterior":
         """W becomes (I - G V^T) W T, for the noise's gain G and the latent's new root T."""
         noise = _ScaledFactor(self.scale, self.precision)
-        lower, basis = _whitened(noise.dot(vectors, transpose=True).mT)
+        lower, basis = capacitance_and_basis(noise.dot(vectors, transpose=True).mT)
         loadings = solve_lower(lower, matmul(vectors.mT, self.factor))
-        latent, explained = _whitened(loadings.mT)
+        latent, explained = capacitance_and_basis(loadings.mT)
         factor = solve_lower(latent, self.factor.mT).mT - noise.dot(matmul(explained, basis).mT)
         # That difference cancels along a sharp sensor. There V^T W is known without it.
         seen = solve_lower(lower, explained.mT, transpose=True)
@@ -182,6 +182,15 @@ class LowRankPosterior(Structure):
         regress = functools.partial(self.precision.masked_minimize, mask)
         rows = jnp.where(mask, 0, self.scale), jnp.where(mask[..., None], 0, self.factor)
         return self.masked_submatrix(mask)._explain(x, regress, *rows)
+
+    def minimize(self, given: Index, rest: Index, x: Vector) -> tuple[Vector, Structure]:
+        # It is the regression in the inverse, where A_rg x would square the condition number.
+        shift, _ = self.explicit_inverse().schur_complement(given, rest, x, True)
+        return shift, self.submatrix(rest, given)
+
+    def masked_minimize(self, mask: Mask, x: Vector) -> tuple[Vector, Structure]:
+        shift, _ = self.explicit_inverse().masked_schur_complement(mask, x)
+        return shift, self.masked_submatrix(~mask)
 
     def _explain(
         self, x: Vector, regress: Callable, scale: Vector, factor: Matrix
@@ -249,12 +258,6 @@ class LowRankPosterior(Structure):
 
     def defects(self, semidefinite: bool) -> Defects:
         return self.precision.inverse().defects(semidefinite)
-
-
-def _whitened(rows: Matrix) -> tuple[Square, Matrix]:
-    """The root L of I + R R^T, and L^-1 R."""
-    lower = capacitance_root(rows)
-    return lower, basis_of_sum(lower, jnp.ones(rows.shape[-2], rows.dtype), rows)
 
 
 class _ScaledFactor(InverseFactor):

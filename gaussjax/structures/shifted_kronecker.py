@@ -36,7 +36,7 @@ from gaussjax.linalg.arrays import (
 from gaussjax.linalg.curvature import curvature_of
 from gaussjax.linalg.kinks import undefined_product
 from gaussjax.linalg.kronecker import both_sides, kron, squares_of_points
-from gaussjax.linalg.primitive import shortcut, with_batch_of
+from gaussjax.linalg.primitive import of_one_type, shortcut, with_batch_of, with_type_of
 from gaussjax.linalg.product import Matrix, matmul
 from gaussjax.linalg.ratios import excess, log_ratio
 from gaussjax.linalg.tangents import variation, with_value
@@ -71,6 +71,7 @@ class ShiftedKronecker(Factor):
     """The symmetric root of Q."""
 
     def __init__(self, a: Structure, b: Structure, shift: Scalar):
+        a, b, shift = of_one_type((a, b, shift))
         self._a, self._b, self._shift = _Side(a), _Side(b), shift[..., None, None]
         values = outer(self._a.values, self._b.values) + lax.stop_gradient(self._shift)
         self._values = nan_unless((values > 0).all((-2, -1), keepdims=True), values)
@@ -97,6 +98,7 @@ class ShiftedKronecker(Factor):
 
     def _resolvent(self, extra: Matrix, columns: Matrix) -> Matrix:
         """(Q + `extra` I)^-1 X, differentiated as the solution of its equation."""
+        extra = with_type_of(extra, self._values)
         return lax.custom_linear_solve(
             lambda x: self._matmat(x) + extra * x,
             with_batch_of(columns, self._values),
