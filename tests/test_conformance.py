@@ -29,6 +29,7 @@ def test_a_singular_structure_conforms(rng):
 
 @pytest.mark.parametrize("inverted", ["", ".inverse"])
 @pytest.mark.parametrize("kind", FURTHER_BUILDERS)
+@pytest.mark.slow
 def test_values_against_numpy(rng, kind, inverted):
     check_every_call(rng, *random_structure(rng, kind + inverted, 6, (2,)))
 

@@ -112,6 +112,7 @@ def test_the_slope_of_whitening_holds_over_many_decades():
 
 @pytest.mark.parametrize("shift", [None, 0.3])
 @pytest.mark.parametrize("indices", [slice(4), slice(2, 6), slice(1, 4)])
+@pytest.mark.slow
 def test_slices_of_whole_rows_keep_the_structure(rng, shift, indices):
     a, b = random_structure(rng, "Dense", 4, (2,))[0], random_structure(rng, "LowRank", 2)[0]
     joint, chosen = gaussian(a, b, shift, np.arange(8.0)), np.arange(8)[indices]

@@ -51,6 +51,7 @@ def test_singular_priors_and_exact_rows(rng):
 
 
 @pytest.mark.usefixtures("as_users_run")
+@pytest.mark.slow
 def test_a_sharp_sensor_under_a_vague_prior(rng):
     factor, sensor = np.float32(1e4 * rng.normal(size=(20, 3))), np.eye(2, 20, dtype=np.float32)
 

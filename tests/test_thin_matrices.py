@@ -30,6 +30,7 @@ def assert_like_covariance(got, right, tolerance):
 
 @pytest.mark.parametrize("kind", ["Cholesky", "LowRank"])
 @pytest.mark.parametrize("given", [[0, 2], [3, 4]])
+@pytest.mark.slow
 def test_conditioning_after_a_sharp_sensor(rng, kind, given):
     diag, factor = np.ones(5, np.float32), 1e3 * normal(rng, 5, 1)
     precision = gj.LowRank(diag, factor)
@@ -67,6 +68,7 @@ def test_a_noise_that_is_nearly_all_shared(rng):
 
 
 @pytest.mark.parametrize("rows", [5, 12])
+@pytest.mark.slow
 def test_many_rows_after_a_few_sharp_ones(rng, rows):
     first, second = normal(rng, 4, 5), normal(rng, rows, 5)
     prior = LinearGaussian(first, 1e-6).update(MomentGaussian(np.zeros(5), 1e4), 0).posterior
@@ -76,6 +78,7 @@ def test_many_rows_after_a_few_sharp_ones(rng, rows):
 
 
 @pytest.mark.parametrize("rows", [2, 6])
+@pytest.mark.slow
 def test_evidence_under_a_vague_dense_precision(rng, rows):
     matrix = normal(rng, 6, 4)[:, :rows] * np.float32(10.0 ** -np.arange(rows))[:, None]
     y, prior = normal(rng, rows), NaturalGaussian(0, 1e-8 * np.eye(4))
@@ -95,6 +98,7 @@ def test_evidence_of_a_flat_prior_with_one_sharp_sensor(rng):
     assert np.isfinite(posterior.log_scale).all()
 
 
+@pytest.mark.slow
 def test_a_sum_is_proper_only_beyond_the_rounding_of_its_dense_term(rng):
     @jax.jit
     def evidences(matrix):

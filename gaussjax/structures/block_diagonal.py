@@ -26,7 +26,7 @@ from gaussjax.linalg.product import Matrix
 from gaussjax.linalg.remainder import Remainder
 from gaussjax.structures.cholesky import Cholesky
 from gaussjax.structures.conversion import densified
-from gaussjax.structures.factor import Factor
+from gaussjax.structures.factor import CompositeFactor, Factor
 from gaussjax.structures.partition import Index
 from gaussjax.structures.protocol import Defects, defects_of_parts
 from gaussjax.structures.structure import Structure
@@ -234,22 +234,13 @@ def _blockwise(functions: Sequence[Callable], sizes: Sequence[int], columns: Mat
     return stacked(*(function(rows) for function, rows in pairs))
 
 
-class _BlockFactor(Factor):
+class _BlockFactor(CompositeFactor):
     def __init__(self, matrix: BlockDiagonal):
         self._sizes, self._factors = matrix._sizes, [b.factorization() for b in matrix.blocks]
 
     def _each(self, name: str, columns: Matrix, **options: bool) -> Matrix:
         methods = [functools.partial(getattr(each, name), **options) for each in self._factors]
         return _blockwise(methods, self._sizes, columns)
-
-    def dot(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        return self._each("dot", columns, transpose=transpose)
-
-    def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        return self._each("solve", columns, transpose=transpose)
-
-    def inverse_matmat(self, columns: Matrix) -> Matrix:
-        return self._each("inverse_matmat", columns)
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
         parts = zip(self._factors, split_rows(x, self._sizes, -1), strict=True)

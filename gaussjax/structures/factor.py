@@ -125,3 +125,20 @@ class TriangularFactor(Factor):
 
     def inverse_matrix(self) -> Square:
         return inverse_of_gram(self.lower)
+
+
+class CompositeFactor(Factor):
+    """A root that is made of its parts' roots."""
+
+    @abc.abstractmethod
+    def _each(self, name: str, columns: Matrix, **options: bool) -> Matrix:
+        """The linear map that the parts' methods of that `name` make together."""
+
+    def dot(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        return self._each("dot", columns, transpose=transpose)
+
+    def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
+        return self._each("solve", columns, transpose=transpose)
+
+    def inverse_matmat(self, columns: Matrix) -> Matrix:
+        return self._each("inverse_matmat", columns)

@@ -42,7 +42,7 @@ from gaussjax.structures.coordinates import inverse_squareplus, squareplus
 from gaussjax.structures.dense import Dense
 from gaussjax.structures.diagonal import Diagonal
 from gaussjax.structures.divergence import divergence, trace_of_solve
-from gaussjax.structures.factor import Factor, TriangularFactor
+from gaussjax.structures.factor import CompositeFactor, Factor, TriangularFactor
 from gaussjax.structures.isotropic import Isotropic
 from gaussjax.structures.partition import Index, columnwise
 from gaussjax.structures.protocol import Defects, defects_of_parts
@@ -303,7 +303,7 @@ def _divergence_of_products(*pairs: tuple[Structure, Structure]) -> Scalar:
     return found + jnp.where(jnp.isinf(found), 0, first_trace * second_trace)
 
 
-class _KroneckerFactor(Factor):
+class _KroneckerFactor(CompositeFactor):
     def __init__(self, a: Structure, b: Structure):
         self._sizes, self._a, self._b = (a.dim, b.dim), a.factorization(), b.factorization()
         self._is_shared = not (a.batch_shape or b.batch_shape)
@@ -311,15 +311,6 @@ class _KroneckerFactor(Factor):
     def _each(self, name: str, columns: Matrix, **options: bool) -> Matrix:
         a, b = (functools.partial(getattr(each, name), **options) for each in (self._a, self._b))
         return both_sides(a, b, *self._sizes, columns)
-
-    def dot(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        return self._each("dot", columns, transpose=transpose)
-
-    def solve(self, columns: Matrix, transpose: bool = False) -> Matrix:
-        return self._each("solve", columns, transpose=transpose)
-
-    def inverse_matmat(self, columns: Matrix) -> Matrix:
-        return self._each("inverse_matmat", columns)
 
     def inverse_quadratic(self, x: Vector) -> Scalar:
         if not self._is_shared:
